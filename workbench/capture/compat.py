@@ -1,0 +1,188 @@
+"""Every private PyTorch interface that the recorder leans on. docs/limits.md names the versions it was checked on."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+Node = Any
+"""An autograd node. Its classes are generated at run time and share no base."""
+
+Pin = StorageWeakRef
+
+_C: Any = torch._C
+
+TORCH_FOLDER = str(Path(torch.__file__).parent)
+AccumulateGrad: type = _C._functions.AccumulateGrad
+CopySlices: type = _C._functions.CopySlices
+CustomNode: type = _C._FunctionBase
+
+next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+unobserved: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+"""Hides our reading of a tensor's attributes from function modes and tensor subclasses."""
+
+ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+COMPILER_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
+COMPILED_CALL = "compile_wrapper"
+"""The function that throws that switch on the way into a compiled region, and again on the way out."""
+CHECKPOINT = ("checkpoint.py", "checkpoint")
+REENTRANT_CHECKPOINT = ("checkpoint.py", "forward")
+LOSS_SCALING = ("grad_scaler.py", "scale")
+
+# The errors are only told apart by these phrases, which have outlived many releases. Nothing is read out of them.
+STALE_ERROR = "modified by an inplace operation"
+FREED_ERROR = "backward through the graph a second time"
+REFUSED_ERRORS = ("in-place operation", "modified inplace", "Inplace update to inference tensor")
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Compute on tensors unseen by autograd, autocast and the user's modes."""
+    with unobserved(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def storage_of(tensor: Tensor) -> int:
+    """An identity for a tensor's memory while that is alive, or 0 for sparse tensors and wrappers."""
+    try:
+        return _C._storage_address(tensor)
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def pin_storage(tensor: Tensor) -> Pin:
+    """Keeps `storage_of(tensor)` from being given to other memory, without keeping the memory."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def pinned_storage(pin: Pin) -> torch.UntypedStorage | None:
+    return torch.UntypedStorage._new_with_weak_ptr(pin.cdata)
+
+
+def has_other_aliases(tensor: Tensor, storage: int) -> bool:
+    """Whether some tensor besides this one and its base shares the memory."""
+    return _C._storage_Use_Count(storage) > 1 + tensor._is_view()
+
+
+def version_of(tensor: Tensor) -> int:
+    """-1 for inference tensors, which have none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """`grad_fn`, except that asking a view whose base was written to would make a node, or raise."""
+    return (base_of(tensor) if version_of(tensor) > 0 else tensor).grad_fn
+
+
+def view_kind(tensor: Tensor) -> str:
+    """How a view was made: DEFAULT, MULTI_OUTPUT_NODE, NO_GRAD_MODE, INFERENCE_MODE or IN_CUSTOM_FUNCTION."""
+    return _C._autograd._get_creation_meta(tensor).name if tensor._is_view() else ""
+
+
+def inside_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def debugger_is_attached() -> bool:
+    """From Python 3.12 on, a debugger need not show in `sys.gettrace()`."""
+    monitoring = getattr(sys, "monitoring", None)
+    return bool(monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID))
+
+
+_slots: dict[type, list[tuple[str, str]]] = {}
+
+
+def saved_slots(node: Node) -> list[tuple[str, str]]:
+    """Each name under which this kind of node can save tensors, with the attribute that gives them unchecked."""
+    kind = type(node)
+    if kind not in _slots:
+        _slots[kind] = [(name.removeprefix("_raw_saved_"), name) for name in dir(kind) if name.startswith("_raw_saved_")]
+    return _slots[kind]
+
+
+def unpack_error(node: Node, slot: str) -> str:
+    """PyTorch's own verdict on a slot: the error that backward would raise, or ''. This runs unpack hooks."""
+    try:
+        getattr(node, "saved_tensors" if isinstance(node, CustomNode) else f"_saved_{slot}")
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def is_stale_item(node: Node, slot: str, position: int) -> bool | None:
+    """The same for one tensor of a slot that holds a list. None where torch cannot unpack a single one."""
+    raw = getattr(node, f"_raw_saved_{slot}")
+    if type(raw) is not tuple or len(raw) == 1:
+        return True
+    if not hasattr(raw[position], "unpack"):
+        return None
+    try:
+        raw[position].unpack()
+    except RuntimeError as error:
+        return STALE_ERROR in str(error)
+    return False
+
+
+def modes() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def _set_modes(stack: list[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in stack:
+        _C._push_on_torch_function_stack(mode)
+
+
+def insert_mode(mode: TorchFunctionMode) -> bool:
+    """Put a mode beneath the user's, which come and go from the top. False if it was there already."""
+    stack = modes()
+    if mode in stack:
+        return False
+    # The default device's mode insists on the very bottom.
+    stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    _set_modes(stack)
+    return True
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    stack = modes()
+    if mode not in stack:
+        return False
+    _set_modes([other for other in stack if other is not mode])
+    return True
+
+
+def optimizer_functions() -> Iterator[tuple[types.ModuleType, str]]:
+    """The function to which each of torch's optimizers hands its parameters, after any closure has run."""
+    for name, module in list(sys.modules.items()):
+        function = name.removeprefix("torch.optim.").lstrip("_")
+        if name.startswith("torch.optim.") and isinstance(getattr(module, function, None), types.FunctionType):
+            yield module, function
+
+
+def teach_torchscript(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[[], object]:
+    """Let TorchScript compile a call to `stand_in` as the builtin that it replaces. Returns the undoing."""
+    table = torch.jit._builtins._get_builtin_table()
+    if id(original) in table:
+        table[id(stand_in)] = table[id(original)]
+    return lambda: table.pop(id(stand_in), None)

@@ -1,0 +1,82 @@
+"""The trace while it is being written."""
+
+import copy
+import threading
+from array import array
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from torch import Tensor
+
+from workbench.capture import compat
+from workbench.trace.records import Gap, Layout
+from workbench.trace.tables import COLUMNS, DTYPES, NODE_TICK, TICK_BITS, Rows
+from workbench.trace.trace import Notes, Trace
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Log:
+    """Rows go into flat arrays, which cost 8 bytes a number and nothing to the garbage collector."""
+
+    def __init__(self) -> None:
+        self.notes = Notes()
+        self.rows = {table: array("q") for table in COLUMNS}
+        self.thread = threading.get_ident()
+        """Sequence numbers count for each thread apart, so only this thread's have a meaning."""
+        self.pinned: set[int] = set()
+        """Times that a finding will need, and whose detail thinning must keep."""
+        self._time = 0
+        self._interned: dict[Any, int] = {}
+
+    def now(self) -> int:
+        time = self._time
+        if threading.get_ident() == self.thread and (fresh := compat.next_sequence_nr() + 1 << TICK_BITS) > time:
+            time = fresh
+        elif time & NODE_TICK < NODE_TICK - 1:
+            time += 1
+        self._time = time
+        return time
+
+    def intern(self, values: list[T], value: T) -> int:
+        """The position of a value in one of the notes' lists."""
+        index = self._interned.get(value)
+        if index is None:
+            index = self._interned[value] = len(values)
+            values.append(value)
+        return index
+
+    def word(self, word: str) -> int:
+        return self.intern(self.notes.words, word)
+
+    def layout(self, tensor: Tensor) -> int:
+        key = (tensor.dtype, () if tensor.is_nested else tensor.shape, tensor.device)
+        try:
+            return self._interned[key]
+        except (KeyError, TypeError):  # symbolic sizes cannot be hashed
+            shape = tuple(size if type(size) is int else -1 for size in key[1])
+            nbytes = abs(int(np.prod(shape))) * tensor.element_size()
+            layout = Layout(str(tensor.dtype).removeprefix("torch."), shape, str(tensor.device), nbytes)
+            index = self._interned[key[0], shape, key[2]] = self.intern(self.notes.layouts, layout)
+            return index
+
+    def gap(self, gap: Gap) -> None:
+        if gap not in self.notes.gaps:
+            self.notes.gaps.append(gap)
+
+    def table(self, name: str) -> Rows:
+        return np.frombuffer(bytearray(self.rows[name]), DTYPES[name])
+
+    def replace(self, name: str, rows: Rows) -> None:
+        self.rows[name][:] = array("q", rows.tobytes())
+
+    def nbytes(self) -> int:
+        return 8 * sum(map(len, self.rows.values()))
+
+    def freeze(self, nodes: Rows) -> Trace:
+        """A trace that later recording leaves alone."""
+        notes = Notes(**{name: copy.copy(value) for name, value in msgspec.structs.asdict(self.notes).items()})
+        notes.weights = [copy.copy(weight) for weight in notes.weights]
+        return Trace(notes, {name: nodes if name == "nodes" else self.table(name) for name in COLUMNS})

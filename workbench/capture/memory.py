@@ -1,0 +1,107 @@
+"""Reads a tensor's memory bit for bit, later, without keeping it alive."""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.capture import compat
+from workbench.trace.records import Change, Route
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its storage, in bytes."""
+
+    start: int
+    end: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def overlaps(self, other: "Geometry") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+def geometry_of(tensor: Tensor) -> Geometry | None:
+    """None for tensors without plain memory of their own: sparse, nested, meta, empty, and wrappers."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
+        return None
+    size = tensor.element_size()
+    axes = [(length, stride * size) for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    start = int(tensor.storage_offset()) * size
+    end = start + size + sum((length - 1) * stride for length, stride in axes)
+    return Geometry(start, end, (*(length for length, _ in axes), size), (*(stride for _, stride in axes), 1))
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether NumPy or another library may share this memory: torch then forbids resizing it."""
+    try:
+        storage = tensor.untyped_storage()
+        return not storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
+class Watch:
+    """A copy of some saved memory, and the moments at which the memory was seen to differ."""
+
+    def __init__(self, tensor: Tensor, geometry: Geometry, copy: bool = True) -> None:
+        self.pin = compat.pin_storage(tensor)
+        self.geometry = geometry
+        self.original = self._latest = self._read() if copy else None
+        self.changes: list[Change] = []
+        self.route: Route = "data"
+        self.assumed = False
+        """An optimizer stepped it. That is taken for a change, since comparing would copy the whole model."""
+        self.exposed = -1
+        self.checked_at = -1
+        self._address = tensor.untyped_storage().data_ptr() + geometry.start if tensor.is_cpu else 0
+        self._extent = b""
+
+    @property
+    def nbytes(self) -> int:
+        return self.geometry.end - self.geometry.start
+
+    def _read(self) -> Tensor | None:
+        storage = compat.pinned_storage(self.pin)
+        if storage is None or storage.nbytes() < self.geometry.end:
+            return None
+        with compat.aside():
+            raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            return raw.as_strided(self.geometry.shape, self.geometry.strides, self.geometry.start).clone()
+
+    def move(self, tensor: Tensor, geometry: Geometry) -> None:
+        self.pin, self.geometry, self._address = compat.pin_storage(tensor), geometry, 0
+
+    def may_have_changed(self) -> bool:
+        """A quick look, for memory that cannot be resized and so stays where it is."""
+        if not self._address or self.pin.expired():
+            return False
+        extent, self._extent = self._extent, ctypes.string_at(self._address, self.nbytes)
+        return extent != self._extent
+
+    def poll(self) -> bool:
+        """Whether the memory differs from the last look."""
+        if self._latest is None or (current := self._read()) is None:
+            return False
+        changed, self._latest = not _equal(current, self._latest), current
+        return changed
+
+    def note(self, change: Change, route: Route) -> None:
+        if not self.changes:
+            self.route = route
+        if len(self.changes) < 1_000:
+            self.changes.append(change)
+
+    def differs(self) -> bool:
+        """Whether a backward would read other bits than were saved. Changes may have been undone."""
+        if self.assumed or self.original is None or self._latest is None:
+            return self.assumed
+        return bool(self.changes) and not _equal(self.original, self._latest)
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    with compat.aside():
+        return one.device == other.device and torch.equal(one, other)

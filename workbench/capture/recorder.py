@@ -1,0 +1,154 @@
+"""Starts and stops the watching. One recorder can serve several recordings in turn, and so join their graphs."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from workbench.capture import compat, thinning
+from workbench.capture.backward import Backwards
+from workbench.capture.flow import Flow
+from workbench.capture.mode import RecordingMode
+from workbench.capture.patches import Patches
+from workbench.capture.sources import CellFinder
+from workbench.capture.state import State
+from workbench.capture.writes import Writes
+from workbench.trace.records import Gap
+from workbench.trace.tables import NONE, nodes_before
+from workbench.trace.trace import Trace
+
+
+class Recorder:
+    running: "Recorder | None" = None
+    """The patches are process-wide, so at most one recorder runs at a time."""
+
+    def __init__(self) -> None:
+        self._state = state = State()
+        self._writes = Writes(state)
+        self._flow = Flow(state)
+        self._backwards = Backwards(state)
+        self._mode = RecordingMode(state, self._writes, self._flow, self._tidy)
+        self._patches: Patches | None = None
+        self._thin_at = 0
+
+    @property
+    def reusable(self) -> bool:
+        """Whether another recording can go on from this one's trace."""
+        return self._state.at_home() and not any(gap.reason == "fault" for gap in self._state.log.notes.gaps)
+
+    def progress(self) -> tuple[int, int]:
+        """Nodes and backwards so far. Safe to ask from another thread."""
+        nodes, notes = self._state.nodes, self._state.log.notes
+        return nodes.base + len(nodes.sites) - nodes_before(notes.start), notes.backward_count
+
+    def now(self) -> int:
+        return self._state.log.now()
+
+    def start(
+        self,
+        *,
+        outside: CodeType | None,
+        namespace: Mapping[str, Any],
+        find_cell: CellFinder | None = None,
+        nan: bool = False,
+        watch: Sequence[str] = (),
+        values: bool = False,
+    ) -> None:
+        """`outside` is the code that calls the recorded code: stacks end there."""
+        state, notes = self._state, self._state.log.notes
+        for records in (notes.conflicts, notes.refusals, notes.non_finite, notes.censuses, notes.cuts, notes.gaps):
+            records.clear()
+        state.log.pinned.clear()
+        with compat.unobserved():
+            thinning.thin(state, ongoing=False)
+        notes.start, notes.thinned, notes.torch_version = state.log.now(), False, str(torch.__version__)
+        notes.write_count = notes.backward_count = notes.repeated_conflicts = 0
+        for weight in notes.weights:
+            weight.optimizer, weight.has_gradient = 0, False
+        state.stacks.stop, state.stacks.find_cell = outside, find_cell
+        state.namespaces, state.watch_nodes = [namespace], nan
+        state.probes.restart(watch, values)
+        for part in (state, self._flow, self._backwards):
+            part.restart()
+        self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
+        self._patches = Patches(state, self._mode, self._backwards, self._writes)
+        Recorder.running, state.active = self, True
+        self._patches.install()
+
+    def uninstall(self) -> None:
+        self._state.active, Recorder.running = False, None
+        if self._patches:
+            self._patches.uninstall()
+            self._patches = None
+        self._state.stacks.unmark(sys._getframe())
+
+    def trace(self, error: BaseException | None, variables: Mapping[str, Any] | None = None) -> Trace:
+        """What has been recorded so far. `variables` are those of the function that the recording was made in."""
+        state, notes = self._state, self._state.log.notes
+        try:
+            with compat.unobserved():
+                self._take_stock(error, variables or {})
+        except Exception:
+            state.fault()
+        notes.end, notes.node_count = state.log.now(), self.progress()[0]
+        notes.outcome = _outcome(error)
+        if os.environ.get("RANK", "").isdecimal():
+            notes.rank = int(os.environ["RANK"])
+        return state.log.freeze(state.nodes.table())
+
+    def _take_stock(self, error: BaseException | None, variables: Mapping[str, Any]) -> None:
+        state, notes = self._state, self._state.log.notes
+        state.account_for_nodes()
+        scopes = state.scopes(variables=variables)
+        state.census(None, None, scopes)
+        state.weights.name(scopes)
+        state.weights.check_versions(scopes)
+        state.probes.sample_in([{**state.namespaces[0], **variables}])
+        state.probes.finish()
+        message = str(error) if isinstance(error, RuntimeError) else ""
+        if not any(phrase in message for phrase in compat.REFUSED_ERRORS):
+            # A library may try a write and fall back when it is refused. That is not the user's fault.
+            notes.refusals[:] = [refusal for refusal in notes.refusals if self._users_own(refusal.site)]
+        for kind, phrase in (("stale", compat.STALE_ERROR), ("freed", compat.FREED_ERROR)):
+            if phrase in message and not any(conflict.kind == kind for conflict in notes.conflicts):
+                assert error is not None
+                state.log.gap(Gap("unexplained", kind, self._raised_at(error)))
+
+    def _users_own(self, site: int) -> bool:
+        notes = self._state.log.notes
+        frames = [notes.frames[frame] for frame in notes.sites[site].frames]
+        outside = [frame for frame in frames if not notes.sources[frame.source].name.startswith(compat.TORCH_FOLDER)]
+        return bool(outside) and outside[-1].user
+
+    def _raised_at(self, error: BaseException) -> int:
+        place = self._state.stacks.locate_traceback(error.__traceback__)
+        return self._state.loops.site(place) if place else NONE
+
+    def _tidy(self) -> None:
+        state = self._state
+        state.frontier.sweep()
+        if state.log.nbytes() + state.nodes.nbytes() > self._thin_at and not state.opaque_sites:
+            with compat.unobserved():
+                thinning.thin(state, ongoing=True)
+            self._thin_at = min(max(thinning.THIN_AT, 2 * state.log.nbytes()), thinning.LIMIT)
+
+
+def _outcome(error: BaseException | None) -> Any:
+    if error is None or isinstance(error, SystemExit):
+        return "completed"
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return "out_of_memory"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def _stop_in_child() -> None:
+    """A forked process, such as a DataLoader's worker, has nobody to report to."""
+    if Recorder.running:
+        Recorder.running.uninstall()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

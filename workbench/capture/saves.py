@@ -1,0 +1,70 @@
+"""Reads what a node saved for backward, without unpacking it: no version check, and none of the user's hooks."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from workbench.capture import compat
+from workbench.capture.compat import Node
+
+_NUMBERS = {int, float, bool, type(None)}
+
+
+class Save(NamedTuple):
+    slot: str
+    position: int
+    """Within a slot that holds a list."""
+    tensor: Tensor
+    route: str
+    """'' if PyTorch checks this tensor's version; else why it does not: 'hooks' or 'ctx'."""
+
+
+def saves_of(node: Node) -> list[Save]:
+    found = []
+    for slot, attribute in compat.saved_slots(node):
+        try:
+            raw = getattr(node, attribute)
+        except RuntimeError:  # a list that a backward has freed
+            continue
+        for position, saved in enumerate(raw) if type(raw) is tuple else ((0, raw),):
+            data = None if saved is None else saved.data
+            if data is None:
+                continue
+            if saved.unpack_hook is None:
+                found.append(Save(slot, position, data, ""))
+            else:
+                found += [Save(slot, position, tensor, "hooks") for tensor in tensors_in(data)]
+    if isinstance(node, compat.CustomNode):
+        for name, value in vars(node).items():
+            if _backward_reads(node, name):
+                found += [Save(f"ctx.{name}", i, tensor, "ctx") for i, tensor in enumerate(tensors_in(value))]
+    return found
+
+
+def is_freed(node: Node) -> bool:
+    """Whether the node would fail for want of saved tensors that a backward has let go."""
+    slots = compat.saved_slots(node)
+    if not slots or any(save.route != "ctx" for save in saves_of(node)):
+        return False
+    return any(compat.FREED_ERROR in compat.unpack_error(node, slot) for slot, _ in slots)
+
+
+def tensors_in(value: Any, depth: int = 2) -> list[Tensor]:
+    """The tensors in a value, through as many levels of tuples, lists and dicts."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    if depth and (kind is dict or issubclass(kind, (tuple, list))):
+        for part in value.values() if kind is dict else value:
+            if type(part) not in _NUMBERS:
+                found += tensors_in(part, depth - 1)
+    return found
+
+
+def _backward_reads(node: Node, attribute: str) -> bool:
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    while hasattr(backward, "__wrapped__"):
+        backward = backward.__wrapped__  # type: ignore[union-attr]
+    code = getattr(backward, "__code__", None)
+    return code is not None and attribute in code.co_names

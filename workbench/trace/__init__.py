@@ -1,0 +1,1 @@
+"""What a recording observed, as plain data. Recording and explaining meet only here."""

@@ -1,0 +1,180 @@
+"""The rare events and the descriptions that the tables point to."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Time = Annotated[int, Meta(ge=-(1 << 62), le=(1 << 63) - 1)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+SourceId = Annotated[int, Meta(ge=0, extra={"in": "sources"})]
+FrameId = Annotated[int, Meta(ge=0, extra={"in": "frames"})]
+LoopId = Annotated[int, Meta(ge=0, extra={"in": "loops"})]
+LayoutId = Annotated[int, Meta(ge=0, extra={"in": "layouts"})]
+SiteId = Annotated[int, Meta(ge=-1, extra={"in": "sites"})]
+WeightId = Annotated[int, Meta(ge=-1, extra={"in": "weights"})]
+
+
+class Source(Struct, frozen=True):
+    """A notebook cell or a file. Libraries' files come without their text."""
+
+    name: str
+    text: str = ""
+    cell: int | None = None
+
+
+class Frame(Struct, frozen=True):
+    """The expression that one function was evaluating. Columns count UTF-8 bytes, as in `ast`."""
+
+    source: SourceId
+    function: str
+    user: bool
+    line: Count
+    end_line: Count
+    column: Count
+    end_column: Count
+
+
+class Site(Struct, frozen=True):
+    """A place in the source, with the stack that led to it and the loops around it, outermost first."""
+
+    frames: tuple[FrameId, ...]
+    loops: tuple[LoopId, ...]
+
+
+class Loop(Struct, frozen=True):
+    """A loop statement or comprehension, as reached by one chain of calls."""
+
+    header: FrameId
+    depth: Count
+    counter: str
+    in_module: bool
+
+
+class Layout(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    nbytes: Count
+
+
+class Weight(Struct):
+    """A parameter, or another leaf that the program holds on to."""
+
+    layout: LayoutId
+    first_version: Time
+    trainable: bool
+    parameter: bool
+    name: str = ""
+    optimizer: Count = 0
+    """Weights of one optimizer share a number. 0: none was found."""
+    has_gradient: bool = False
+
+
+class Holder(Struct, frozen=True):
+    """An expression that evaluated to a tensor, in the frame at `depth` of a stack (-1: a global)."""
+
+    root: str
+    steps: tuple[tuple[str, str], ...] = ()
+    """Each `.attribute` or `[key]` that follows, with the kind of object that it is applied to."""
+    depth: int = -1
+
+    @property
+    def name(self) -> str:
+        return self.root + "".join(step for step, _ in self.steps)
+
+
+class Carrier(Struct, frozen=True):
+    """A tensor made at one site that outlived a backward and was read at another, with its names at the first read."""
+
+    made: SiteId
+    holders: tuple[Holder, ...]
+    named_at: Time
+
+
+class Change(Struct, frozen=True):
+    """A moment at which watched memory differed. With `since`, it changed somewhere between the two sites."""
+
+    time: Time
+    site: SiteId
+    call: str
+    since: SiteId = -1
+
+
+Route = Literal["data", "numpy", "fused", "hooks", "ctx", "checkpoint", "statistics"]
+
+
+class Conflict(Struct):
+    """A saved tensor that a backward needed and could not have as it was saved."""
+
+    kind: Literal["stale", "silent", "freed"]
+    backward: Time
+    node: Time
+    slot: str = ""
+    storage: Time = 0
+    weight: WeightId = -1
+    layout: LayoutId | None = None
+    version: Time | None = None
+    """The tensor's version at the backward."""
+    names: tuple[str, ...] = ()
+    is_view: bool = False
+    needed_by: tuple[Time, ...] = ()
+    """The node's inputs whose gradients are computed from the tensor."""
+    failed_at: Time = 0
+    """Later than `backward` by the writes of hooks and custom functions."""
+    route: Route | None = None
+    """How a silent change escaped the version check."""
+    changes: tuple[Change, ...] = ()
+    exposed: SiteId = -1
+    """Where its memory was handed to NumPy or DLPack."""
+
+
+class Refusal(Struct):
+    """An in-place write that autograd forbids."""
+
+    time: Time
+    site: SiteId
+    call: str
+    reason: Literal["leaf", "leaf_view", "multi_view", "no_grad_view", "function_view", "inference"]
+    names: tuple[str, ...]
+    layout: LayoutId
+    storage: Time
+    made: SiteId
+    value_has_graph: bool
+    at_use: bool
+    """PyTorch let the write pass and raised when the view was next used."""
+
+
+class NonFinite(Struct):
+    """A backward that ended in a NaN or infinite gradient, and the formula to blame if nodes were being watched."""
+
+    backward: Time
+    weights: tuple[WeightId, ...]
+    node: Time | None = None
+    produced: str = ""
+    inputs: tuple[tuple[str, str], ...] = ()
+    """What the formula read where it went wrong: a slot and a description of its values."""
+    forward_was_finite: bool = True
+
+
+class Census(Struct):
+    """The tensors with a graph that were alive at one time."""
+
+    time: Time
+    nodes: tuple[Time, ...]
+    holders: tuple[tuple[Time, Holder], ...]
+
+
+class Cut(Struct, frozen=True):
+    """A call that passed on a tensor's value without its graph."""
+
+    site: SiteId
+    call: str
+    node: Time
+
+
+class Gap(Struct, frozen=True):
+    """Something that the recorder could not see, or let go of."""
+
+    reason: Literal["fault", "limit", "compiled", "unexplained", "watch"]
+    detail: str = ""
+    site: SiteId = -1
