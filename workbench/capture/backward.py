@@ -10,6 +10,7 @@ from workbench.capture import compat
 from workbench.capture.compat import Node
 from workbench.capture.conflicts import Conflicts, Reach, reach_of
 from workbench.capture.nonfinite import NodeWatch, non_finite
+from workbench.capture.reference import as_array
 from workbench.capture.saves import is_freed, tensors_in
 from workbench.capture.scopes import Scopes
 from workbench.capture.stacks import Place
@@ -40,6 +41,8 @@ class Backwards:
         self._conflicts = Conflicts(state.log, state.nodes, state.weights, state.hidden, state.silent)
         self.current: Run | None = None
         self._name_at = 0
+        self.gradients_at: int | None = None
+        self.gradients: dict[str, Any] = {}
 
     def restart(self) -> None:
         self._conflicts.restart()
@@ -88,6 +91,8 @@ class Backwards:
                 state.lines.renew()
             state.frontier.add(result)
             self._check_gradients(run, result)
+            if state.log.notes.backward_count == self.gradients_at:
+                self._copy_gradients(run, result, frame)
         else:
             ran = self._explain(run, frame, error)
         if not run.retained:
@@ -127,6 +132,16 @@ class Backwards:
             self._conflicts.keep(conflicts, run.reach)
             self._state.census(run.place, frame, scopes)
         return [node for node in run.reach.runs.values() if conflicts and node > conflicts[0].node]
+
+    def _copy_gradients(self, run: Run, result: object, frame: FrameType) -> None:
+        state = self._state
+        state.weights.name(state.scopes(run.place, frame))
+        found = {f"result {position}": gradient for position, gradient in enumerate(tensors_in(result))}
+        for leaf in () if found else run.leaves:
+            if (weight := state.weights.add(leaf.variable)) >= 0 and leaf.variable.grad is not None:
+                found[state.log.notes.weights[weight].name] = leaf.variable.grad
+        with compat.aside():
+            self.gradients = {name: as_array(gradient) for name, gradient in found.items() if name}
 
     def _checks_values(self) -> bool:
         return not (self._state.loss_is_scaled or compat.in_func_transform())

@@ -20,6 +20,9 @@ Pin = StorageWeakRef
 
 _C: Any = torch._C
 
+if not hasattr(_C._autograd.SavedTensor, "data"):
+    raise ImportError(f"torch {torch.__version__} cannot show a saved tensor without unpacking it")
+
 TORCH_FOLDER = str(Path(torch.__file__).parent)
 AccumulateGrad: type = _C._functions.AccumulateGrad
 CopySlices: type = _C._functions.CopySlices

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
@@ -16,9 +16,10 @@ from workbench.capture.patches import Patches
 from workbench.capture.sources import CellFinder
 from workbench.capture.state import State
 from workbench.capture.writes import Writes
+from workbench.options import Options
 from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
-from workbench.trace.trace import Trace
+from workbench.trace.trace import Notes, Trace
 
 
 class Recorder:
@@ -44,18 +45,24 @@ class Recorder:
         nodes, notes = self._state.nodes, self._state.log.notes
         return nodes.base + len(nodes.sites) - nodes_before(notes.start), notes.backward_count
 
-    def now(self) -> int:
-        return self._state.log.now()
+    def at_home(self) -> bool:
+        return self._state.at_home()
+
+    def position(self) -> tuple[int, int, int, int]:
+        """The time and the counts so far, at which a recording within this one begins."""
+        notes = self._state.log.notes
+        return self._state.log.now(), self.progress()[0], notes.write_count, notes.backward_count
+
+    def keep_gradients(self, backward: int | None) -> None:
+        """Copy the gradients of the backward with this number into `gradients`."""
+        self._backwards.gradients_at = backward
+
+    @property
+    def gradients(self) -> dict[str, Any]:
+        return self._backwards.gradients
 
     def start(
-        self,
-        *,
-        outside: CodeType | None,
-        namespace: Mapping[str, Any],
-        find_cell: CellFinder | None = None,
-        nan: bool = False,
-        watch: Sequence[str] = (),
-        values: bool = False,
+        self, options: Options, outside: CodeType | None, namespace: Mapping[str, Any], find_cell: CellFinder | None
     ) -> None:
         """`outside` is the code that calls the recorded code: stacks end there."""
         state, notes = self._state, self._state.log.notes
@@ -69,8 +76,8 @@ class Recorder:
         for weight in notes.weights:
             weight.optimizer, weight.has_gradient = 0, False
         state.stacks.stop, state.stacks.find_cell = outside, find_cell
-        state.namespaces, state.watch_nodes = [namespace], nan
-        state.probes.restart(watch, values)
+        state.namespaces, state.watch_nodes = [namespace], options.nan
+        state.probes.restart(options.watch, options.values)
         for part in (state, self._flow, self._backwards):
             part.restart()
         self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
@@ -85,8 +92,8 @@ class Recorder:
             self._patches = None
         self._state.stacks.unmark(sys._getframe())
 
-    def trace(self, error: BaseException | None, variables: Mapping[str, Any] | None = None) -> Trace:
-        """What has been recorded so far. `variables` are those of the function that the recording was made in."""
+    def trace(self, error: BaseException | None, variables: Mapping[str, Any] | None = None, since: tuple[int, int, int, int] | None = None) -> Trace:
+        """What has been recorded, or what since a `position`. `variables` are those of the recorded function."""
         state, notes = self._state, self._state.log.notes
         try:
             with compat.unobserved():
@@ -97,7 +104,10 @@ class Recorder:
         notes.outcome = _outcome(error)
         if os.environ.get("RANK", "").isdecimal():
             notes.rank = int(os.environ["RANK"])
-        return state.log.freeze(state.nodes.table())
+        trace = state.log.freeze(state.nodes.table())
+        if since:
+            _narrow(trace.notes, *since)
+        return trace
 
     def _take_stock(self, error: BaseException | None, variables: Mapping[str, Any]) -> None:
         state, notes = self._state, self._state.log.notes
@@ -136,11 +146,25 @@ class Recorder:
             self._thin_at = min(max(thinning.THIN_AT, 2 * state.log.nbytes()), thinning.LIMIT)
 
 
+def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int) -> None:
+    notes.start = start
+    notes.node_count -= nodes
+    notes.write_count -= writes
+    notes.backward_count -= backwards
+    notes.conflicts = [conflict for conflict in notes.conflicts if conflict.backward >= start]
+    notes.non_finite = [record for record in notes.non_finite if record.backward >= start]
+    notes.refusals = [refusal for refusal in notes.refusals if refusal.time >= start]
+    notes.censuses = [census for census in notes.censuses if census.time >= start]
+
+
 def _outcome(error: BaseException | None) -> Any:
     if error is None or isinstance(error, SystemExit):
         return "completed"
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return "out_of_memory"
+    phrases = (compat.STALE_ERROR, compat.FREED_ERROR, *compat.REFUSED_ERRORS)
+    if isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases):
+        return "autograd_error"
     return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 

@@ -12,5 +12,5 @@ def diagnose(run: Run, program: Program) -> list[Fault]:
     """The fault that ended the run comes first."""
     faults = [fault for kind in (changed, freed, refused, nan, leak) for fault in kind.find(run, program)]
     raised = [fault for fault in faults if fault.raised]
-    last = max(fault.time for fault in raised) if raised and run.notes.outcome == "failed" else None
+    last = max(fault.time for fault in raised) if raised and run.notes.outcome == "autograd_error" else None
     return sorted(faults, key=lambda fault: (fault.time != last, _URGENCY[fault.kind], fault.time, not fault.raised))

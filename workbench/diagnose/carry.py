@@ -3,7 +3,6 @@
 import re
 
 from workbench.diagnose.fault import Carry, CarryCause, Event
-from workbench.diagnose.naming import generalised
 from workbench.graph.run import Run
 from workbench.syntax import variables
 from workbench.syntax.code import Program
@@ -29,7 +28,7 @@ def find_carry(run: Run, program: Program, nodes: list[int], backward: int) -> C
     store = find_store(program, holders, run.trace.site_of(producer))
     edges = [(new, old) for new, old, _ in crossings]
     shown = holders[0] if holders else None
-    name = "" if shown is None else shown.name if exact else generalised(shown)
+    name = "" if shown is None else shown.name if exact else shown.general_name
     cause = _cause(run, edges, loop, nodes[0], int(row["root"]), store)
     read = Event(run.trace.site_of(consumer), consumer)
     return Carry(cause, loop, edges, read, [holders for holders, _ in named if holders], name, store)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from workbench.diagnose.fault import Event, Fault, Growth
-from workbench.diagnose.naming import generalised
 from workbench.graph.edges import weight_of
 from workbench.graph.run import Run
 from workbench.syntax.code import Program
@@ -41,7 +40,7 @@ def _may_leak(run: Run, loop: int) -> bool:
     record, trains = run.notes.loops[loop], loop in run.iterations.training_loops
     if not trains and (record.in_module or not run.notes.frames[record.header].user):
         return False
-    if not trains and run.notes.outcome == "failed":  # its backward may have been yet to come
+    if not trains and run.notes.outcome in ("failed", "autograd_error"):  # its backward may have been yet to come
         return False
     alike = (other for other, theirs in enumerate(run.notes.loops) if theirs.header == record.header)
     return not any(_is_spanned(run, other) for other in alike)
@@ -94,7 +93,7 @@ def _growing(run: Run, loop: int, alive: dict[int, Ints]) -> list[Census]:
 def _faults(run: Run, program: Program, loop: int, census: Census) -> Iterator[Fault]:
     groups: dict[str, list[tuple[int, Holder]]] = defaultdict(list)
     for node, holder in census.holders:
-        groups[generalised(holder)].append((node, holder))
+        groups[holder.general_name].append((node, holder))
     bounded = {node for node, holder in census.holders if any(kind == "window" for _, kind in holder.steps)}
     unnamed = [node for node in census.nodes if node not in bounded]
     for name, members in [*groups.items(), ("", [])]:

@@ -1,20 +1,13 @@
 """Chooses the names by which the author would know a tensor."""
 
 import ast
-import re
 
 from workbench.diagnose.fault import Event
 from workbench.graph.run import Run
 from workbench.syntax import variables
 from workbench.syntax.code import Program
-from workbench.trace.records import Conflict, Holder
+from workbench.trace.records import Conflict
 from workbench.trace.tables import Wrote
-
-
-def generalised(holder: Holder) -> str:
-    """`memory[…]` for `memory[3]`. A position in a tuple is part of the name and stays."""
-    steps = ("[…]" if kind != "tuple" and re.fullmatch(r"\[\d+\]", step) else step for step, kind in holder.steps)
-    return holder.root + "".join(steps)
 
 
 def names_of(run: Run, program: Program, conflict: Conflict, saved: int, write: Event | None) -> tuple[list[str], bool]:

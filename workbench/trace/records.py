@@ -82,6 +82,11 @@ class Holder(Struct, frozen=True):
     def name(self) -> str:
         return self.root + "".join(step for step, _ in self.steps)
 
+    @property
+    def general_name(self) -> str:
+        """`memory[…]` for `memory[3]`. A position in a tuple is part of the name and stays."""
+        return self.root + "".join("[…]" if kind in ("list", "deque", "window") else step for step, kind in self.steps)
+
 
 class Carrier(Struct, frozen=True):
     """A tensor made at one site that outlived a backward and was read at another, with its names at the first read."""

@@ -40,7 +40,7 @@ class Notes(Struct, kw_only=True):
     """Backwards whose conflicts were not kept, because they repeated earlier ones."""
     thinned: bool = False
     """Whether the detail of some iterations was dropped."""
-    outcome: Literal["completed", "failed", "interrupted", "out_of_memory"] = "completed"
+    outcome: Literal["completed", "autograd_error", "failed", "interrupted", "out_of_memory"] = "completed"
     torch_version: str = ""
     rank: int | None = None
 

@@ -1,0 +1,115 @@
+"""Puts a report into a cell's output: first the card and a still picture, which last, then the explorer."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from workbench.render.card import Answer
+from workbench.render.text import as_text
+from workbench.render.wording.summary import progress
+from workbench.repair.edits import Repair
+from workbench.trace.records import Source
+from workbench.trial.plan import Plan
+
+if TYPE_CHECKING:
+    from workbench.explorer.widget import Explorer
+    from workbench.render.scene import Scene
+
+_SECONDS_BETWEEN_UPDATES = 2.0
+_MOST_EXPLORERS = 20
+"""Each keeps its trace, so the oldest are closed and leave their still picture."""
+
+_explorers: "OrderedDict[object, Explorer]" = OrderedDict()
+
+
+class Shown(NamedTuple):
+    answer: Answer
+    scene: "Callable[[], Scene]"
+    sources: Sequence[Source]
+    repairs: Sequence[Sequence[Repair]]
+    plan: Callable[[int, int], Plan] | None
+    """Given the numbers of a finding and a repair. None if there is no program to replay."""
+
+
+class Outputs:
+    def __init__(self, shell: Any, cell: object = None) -> None:
+        self._shell = shell
+        self._is_rich = hasattr(shell, "kernel")
+        self._cell = cell or (self._is_rich and shell.get_parent().get("metadata", {}).get("cellId")) or object()
+        self._handles: list[Any] = []
+        self._done = threading.Event()
+        self._ticker: threading.Thread | None = None
+        self._watching_clears = False
+
+    def reserve(self, counts: Callable[[], tuple[int, int]]) -> None:
+        """Keep the top of the cell's output for the answer, and show progress there meanwhile."""
+        if not self._is_rich:
+            return
+        from IPython.display import display
+
+        self._close_explorer()
+        self._handles = [display({"text/plain": ""}, raw=True, display_id=True) for _ in range(2)]
+        publisher = self._shell.display_pub
+        clear = publisher.clear_output
+
+        def clear_output(*args: Any, **kwargs: Any) -> None:
+            self._handles = []  # live plots clear the output, and our places with it
+            clear(*args, **kwargs)
+
+        publisher.clear_output, self._watching_clears = clear_output, True
+        self._ticker = threading.Thread(target=copy_context().run, args=(self._tick, counts), daemon=True)
+        self._ticker.start()
+
+    def _tick(self, counts: Callable[[], tuple[int, int]]) -> None:
+        while not self._done.wait(_SECONDS_BETWEEN_UPDATES):
+            for handle in self._handles[:1]:
+                handle.update({"text/plain": progress(*counts())}, raw=True)
+
+    def _stop_progress(self) -> None:
+        self._done.set()
+        if self._ticker:
+            self._ticker.join()
+        if self._watching_clears:
+            vars(self._shell.display_pub).pop("clear_output", None)
+            self._watching_clears = False
+
+    def release(self) -> None:
+        self._stop_progress()
+        while self._handles:
+            self._put({"text/plain": ""})
+
+    def _put(self, bundle: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        if self._handles:
+            self._handles.pop(0).update(bundle, raw=True)
+        else:
+            display(bundle, raw=True)
+
+    def _close_explorer(self) -> None:
+        if old := _explorers.pop(self._cell, None):
+            old.close()
+        while len(_explorers) >= _MOST_EXPLORERS:
+            _explorers.popitem(last=False)[1].close()
+
+    def show(self, shown: Shown) -> None:
+        self._stop_progress()
+        text = as_text(shown.answer)
+        if not self._is_rich:
+            print(text)
+            return
+        from workbench.explorer.widget import Explorer
+        from workbench.render import html
+
+        still = html.cards(shown.answer)
+        try:
+            scene = shown.scene().overview()
+            still += html.picture(scene, scene["key"])
+        finally:  # the answer does not depend on the picture
+            self._put({"text/plain": text, "text/html": str(still)})
+        if scene["cells"]:
+            self._close_explorer()
+            explorer = _explorers[self._cell] = Explorer(shown, scene)
+            self._put(explorer.bundle())

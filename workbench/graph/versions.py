@@ -1,0 +1,78 @@
+"""For each logged save, the version that it saved and the first write that came after."""
+
+from functools import cached_property
+
+import numpy as np
+
+from workbench.graph.run import Run
+from workbench.trace.tables import FIRST_TIME, NEVER, NONE, Ints, Rows, Wrote
+
+
+class Versions:
+    def __init__(self, run: Run) -> None:
+        trace = run.trace
+        self._run = run
+        self.saves = saves = trace.saves
+        writes = trace.writes[trace.writes["flags"] & Wrote.UNVERSIONED == 0]
+        # A weight keeps its identity. Other memory is known by its address, which is sure only while the save is alive.
+        owners = [np.where(rows["weight"] == NONE, rows["storage"], ~rows["weight"]) for rows in (writes, saves)]
+        self._writes = writes = writes[(order := np.lexsort((writes["last"], owners[0])))]
+        self._owners = owners[0][order]
+        self._save_owners = owners[1]
+        index = self._first_write(owners[1], saves["time"])
+        found = np.append(writes, np.zeros(1, writes.dtype))[index]
+        rows = trace.nodes[trace.node_ids.searchsorted(saves["time"]).clip(max=max(len(trace.nodes) - 1, 0))]
+        self.freed = np.where(rows["freed"] > 0, rows["freed"], NEVER)
+        self.alive_until = np.maximum(saves["seen"], self._last_seen_alive())
+        known = (index < len(writes)) & (saves["time"] >= FIRST_TIME)
+        early = known & (found["time"] < saves["seen"]) & (found["before"] < saves["version"]) & (found["after"] <= saves["version"])
+        self.saved = np.where(early, found["before"], saves["version"])
+        changed = known & (found["time"] < self.freed) & (found["after"] > self.saved)
+        changed &= (saves["weight"] != NONE) | (found["time"] < self.alive_until)
+        self.changed = np.where(changed, np.maximum(found["time"], saves["time"]), NEVER)
+
+    def _first_write(self, owners: Ints, times: Ints) -> Ints:
+        """The position of each owner's first write after each time, or the number of writes."""
+        count = len(self._writes)
+        if not count:
+            return np.zeros(len(owners), np.int64)
+        keys = np.concatenate([self._owners, owners]), np.concatenate([self._writes["last"], times])
+        order = np.lexsort(keys[::-1])
+        index = np.empty(len(order), np.int64)
+        index[order] = np.cumsum(order < count)
+        index = index[count:]
+        return np.where(self._owners[index.clip(max=count - 1)] == owners, index, count)
+
+    def _last_seen_alive(self) -> Ints:
+        until = np.zeros(len(self.saves), np.int64)
+        for census in self._run.notes.censuses:
+            alive = np.fromiter(self._run.edges.below(census.nodes, unless_freed_by=census.time), np.int64)
+            until[np.isin(self.saves["time"], alive)] = census.time
+        return until
+
+    def weight_at(self, weight: int, times: Rows) -> Ints:
+        """A weight's version just before each time; -1 inside a run of writes that thinning has merged."""
+        low, high = self._owners.searchsorted((~weight, ~weight + 1))
+        writes = self._writes[low:high]
+        first = writes["before"].min() if len(writes) else self._run.notes.weights[weight].first_version
+        done = writes["last"].searchsorted(times)
+        versions = np.concatenate([[first], np.maximum.accumulate(writes["after"])])[done]
+        begun = np.minimum.accumulate(np.append(writes["time"], NEVER)[::-1])[::-1][done]
+        return np.where(begun < times, -1, versions)
+
+    def latest(self, save: int) -> int:
+        """The last version that a saved tensor was seen at while it was needed."""
+        row = self.saves[save]
+        low, high = self._owners.searchsorted((self._save_owners[save], self._save_owners[save] + 1))
+        writes = self._writes[low:high]
+        end = self.freed[save] if row["weight"] != NONE else min(self.freed[save], self.alive_until[save])
+        later = writes["after"][(writes["last"] > row["time"]) & (writes["time"] < end)]
+        return int(later.max(initial=row["version"]))
+
+    @cached_property
+    def weights_saved_by(self) -> dict[int, dict[int, int]]:
+        found: dict[int, dict[int, int]] = {}
+        mask = self.saves["weight"] != NONE
+        for (node, weight), version in zip(self.saves[mask][["time", "weight"]].tolist(), self.saved[mask].tolist(), strict=True):
+            found.setdefault(node, {})[weight] = version
+        return found

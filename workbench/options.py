@@ -1,0 +1,39 @@
+"""The options that every way of recording shares."""
+
+import argparse
+import ast
+from dataclasses import dataclass
+
+from workbench.errors import WorkbenchError
+
+_PLAIN = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Tuple, ast.UnaryOp, ast.USub)
+
+
+@dataclass(frozen=True)
+class Options:
+    nan: bool = False
+    watch: tuple[str, ...] = ()
+    values: bool = False
+
+    def __post_init__(self) -> None:
+        """Watching must change nothing, so an expression may look things up but not call or compute."""
+        for text in self.watch:
+            try:
+                plain = all(isinstance(node, _PLAIN) for node in ast.walk(ast.parse(text, mode="eval")))
+            except (SyntaxError, ValueError, TypeError):
+                plain = False
+            if not plain:
+                raise WorkbenchError(f"Cannot watch {text!r}: give a name, with attributes or indexes, such as model.hidden[0].")
+
+    @staticmethod
+    def add_to(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--nan", action="store_true", help="watch every node for NaN and infinity from the start")
+        parser.add_argument("--watch", action="append", default=[], metavar="EXPR", help="also plot this tensor's drift")
+        parser.add_argument("--values", action="store_true", help="also plot how far values move; copies the weights once")
+        parser.add_argument("--json", metavar="PATH", help="write the findings as JSON")
+        parser.add_argument("--html", metavar="PATH", help="write the explorer as an offline page")
+        parser.add_argument("--save", metavar="PATH", help="write the trace")
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> "Options":
+        return cls(arguments.nan, tuple(arguments.watch), arguments.values)

@@ -1,0 +1,1 @@
+"""Puts faults into words and pictures."""
