@@ -24,7 +24,7 @@ from workbench.syntax.code import Program
 from workbench.trace import file
 from workbench.trace.trace import Trace
 from workbench.trial.plan import Origin, Plan, plan_for
-from workbench.trial.verdict import Trial, run_trial
+from workbench.trial.verdict import TIME_LIMIT, Trial, run_trial
 
 if TYPE_CHECKING:
     from workbench.render.scene import Scene
@@ -124,7 +124,7 @@ class Report:
         cited = {store.code.index for store in stores} | {fault.origin[0] for fault in self._faults if fault.origin}
         file.write(self._run.trace, Path(path), also_sources=edited | cited)
 
-    def try_repair(self, finding: int = 0, repair: int = 0, *, timeout: float = 120.0) -> Trial:
+    def try_repair(self, finding: int = 0, repair: int = 0, *, timeout: float = TIME_LIMIT) -> Trial:
         """Replay the program in new processes, as it is and repaired, and compare.
 
         The replayed cells are printed first. Their side effects, such as writing files, happen again.

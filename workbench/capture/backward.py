@@ -27,6 +27,7 @@ class Run:
     roots: list[Node]
     inputs: list[Any] | None
     retained: bool
+    differentiable: bool
     reach: Reach
     outer: "Run | None"
     watch: NodeWatch | None
@@ -50,7 +51,7 @@ class Backwards:
 
     def begin(self, frame: FrameType, args: tuple[Any, ...]) -> Run:
         state = self._state
-        outputs, _, retained, _, inputs = args[:5]
+        outputs, _, retained, differentiable, inputs = args[:5]
         roots = [node for output in outputs if (node := _node(output)) is not None]
         place = state.arrive(frame)
         time = state.log.now()
@@ -59,7 +60,7 @@ class Backwards:
         inputs = list(inputs) or None
         reach = reach_of(time, walk, inputs and _nodes_of(inputs, walk.held_leaves))
         outer = self.current if self.current and compat.inside_backward() else None
-        run = Run(place, roots, inputs, bool(retained), reach, outer, None, leaves=list(walk.held_leaves))
+        run = Run(place, roots, inputs, bool(retained), bool(differentiable), reach, outer, None, leaves=list(walk.held_leaves))
         if not retained:  # afterwards there is no telling who freed these
             run.freed_before = {walk.ids[node] for node in walk.strangers if is_freed(node)}
         scopes = state.scopes(place, frame)
@@ -106,8 +107,8 @@ class Backwards:
         notes = state.log.notes
         oldest = min(filter(FIRST_TIME.__le__, reach.runs.values()), default=NEVER)
         root = reach.walk.ids[run.roots[0]] if run.roots else 0
-        row = (reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), run.retained, bool(error))
-        state.log.rows["backwards"].extend(row)
+        flags = (run.retained, run.differentiable, error is not None)
+        state.log.rows["backwards"].extend((reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags))
         notes.backward_count += 1
         state.nodes_at_backward = state.log.now()
 

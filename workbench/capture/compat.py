@@ -141,7 +141,7 @@ def is_stale_item(node: Node, slot: str, position: int) -> bool | None:
     try:
         raw[position].unpack()
     except RuntimeError as error:
-        return STALE_ERROR in str(error)
+        return True if STALE_ERROR in str(error) else None  # an output cannot be unpacked without its node
     return False
 
 

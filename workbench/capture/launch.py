@@ -1,15 +1,51 @@
 """Runs a script or a module as `python` would."""
 
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import signal
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from workbench.errors import WorkbenchError
+
+
+class Terminated(SystemExit):
+    """The process was asked to end."""
+
+
+@contextlib.contextmanager
+def unwinding_on_termination(wanted: bool) -> Iterator[None]:
+    """When one rank fails, `torchrun` terminates the others. They get to write their traces first."""
+    if not wanted:
+        yield
+        return
+
+    def unwind(number: int, frame: Any) -> None:
+        if os.getpid() != process:
+            die_of(number)
+        stack = [entry for entry, _ in traceback.walk_stack(frame)]
+        if any(entry.f_code is run.__code__ for entry in stack):  # else the report is being written already
+            raise Terminated(128 + number)
+
+    process, previous = os.getpid(), signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def die_of(number: int) -> None:
+    """End with the status that the signal would have given."""
+    sys.stdout.flush()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def prepare(target: str, arguments: list[str], is_module: bool) -> tuple[CodeType, dict[str, Any]]:

@@ -66,7 +66,8 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict], writes: _Write
     backward = (conflicts[-1] if conflicts[0].kind == "stale" else conflicts[0]).backward
     conflicts = sorted(conflicts, key=lambda conflict: (conflict.backward != backward, -conflict.node))
     lead = conflicts[0]
-    fault = Fault(lead.kind, backward, conflicts=conflicts, backward=backward_event(trace, backward))
+    fault = Fault(lead.kind, backward, conflicts=conflicts)
+    fault.backward = backward_event(trace, backward)
     fault.raised = lead.kind == "stale" and first_conflict(run, backward) in conflicts[:50]
     saves = [Event(trace.site_of(conflict.node), conflict.node) for conflict in conflicts]
     fault.saved, fault.other_saves = saves[0], by_line(trace, saves)[1:]
@@ -77,6 +78,8 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict], writes: _Write
     fault.other_names = [name for name in dict.fromkeys(names[0] for names in others if names) if name not in fault.names]
     own = [conflict for conflict in conflicts if conflict.backward == backward]
     fault.carry = find_carry(run, program, [conflict.node for conflict in own], backward)
+    if fault.carry and fault.writes[0].flags & Wrote.TRACKED and fault.carry.loop not in trace.loops_at(fault.backward.site):
+        fault.carry = None  # the whole loop is a part of this backward's forward pass
     fault.cause = fault.carry.cause if fault.carry else _cause(run, lead, fault.writes[0])
     if lead.kind == "silent":
         fault.affected = run.edges.weights_below(node for conflict in own for node in conflict.needed_by)

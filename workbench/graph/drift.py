@@ -142,7 +142,7 @@ def _series(grid: Grid, name: str, seen: dict[int, tuple[int, int, int | None]])
     label = trace.notes.words.index(name) if name in trace.notes.words else -2
     series = CarriedSeries(name, [*empty], [*empty], [*empty], _moved(grid, trace.movements["label"] == label))
     pasts = _pasts(grid, [node for _, node, _ in seen.values() if node])
-    times = np.array([time for time, _, _ in seen.values()])
+    times = np.array([time for time, _, _ in seen.values()]) + 1
     now = {weight: grid.versions.weight_at(weight, times) for weight in {w for _, saved in pasts.values() for w in saved}}
     for index, (column, (time, node, version)) in enumerate(seen.items()):
         oldest, saved = pasts.get(node, (time, {}))

@@ -40,9 +40,10 @@ class Iterations:
 
     @cached_property
     def training_loops(self) -> set[int]:
-        """Every loop with a backward or an optimizer's step in it."""
+        """Every loop with a backward or an optimizer's step in it. A derivative that has a graph is part of a forward pass."""
+        backwards = self._trace.backwards[self._trace.backwards["differentiable"] == 0]
         steps = self.steps[self.steps["flags"] & Wrote.STEP != 0]
-        sites = {*np.unique(self._trace.backwards["site"]).tolist(), *np.unique(steps["site"]).tolist()}
+        sites = {*np.unique(backwards["site"]).tolist(), *np.unique(steps["site"]).tolist()}
         return {loop for site in sites for loop in self._trace.loops_at(site)}
 
     def number_at(self, time: int) -> int | None:

@@ -24,7 +24,7 @@ PARSER = _Parser(
 Options.add_to(PARSER)
 PARSER.add_argument("--report", metavar="NAME", help="also put the report into this variable")
 PARSER.add_argument("--try", dest="trial", action="store_true", help="try the first repair in a new process")
-PARSER.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="the time limit for --try")
+PARSER.add_argument("--timeout", type=float, metavar="SECONDS", help="the time limit for --try")
 
 
 def parse(line: str) -> argparse.Namespace:
@@ -41,7 +41,7 @@ def parse(line: str) -> argparse.Namespace:
     Options.of(arguments)
     if arguments.report is not None and not arguments.report.isidentifier():
         raise WorkbenchError(f"--report needs a variable's name, not {arguments.report!r}.")
-    if not arguments.timeout > 0:
+    if arguments.timeout is not None and not arguments.timeout > 0:
         raise WorkbenchError("--timeout needs a positive number of seconds.")
     for name in ("json", "html", "save"):
         if (path := getattr(arguments, name)) is not None:

@@ -12,6 +12,7 @@ from workbench.options import Options
 from workbench.recording import Recording
 from workbench.render.wording.summary import own_error
 from workbench.report import Report
+from workbench.trial.verdict import TIME_LIMIT
 
 
 class Check:
@@ -67,6 +68,6 @@ class Check:
             report._write(arguments.json, arguments.html, arguments.save)
         if arguments.trial and report.findings:
             try:
-                print(report.try_repair(timeout=arguments.timeout))
+                print(report.try_repair(timeout=arguments.timeout or TIME_LIMIT))
             except KeyboardInterrupt:
                 print("%%gradcheck: the trial was interrupted.", file=sys.stderr)

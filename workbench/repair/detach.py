@@ -142,11 +142,18 @@ def _at_the_store(context: Context, action: Action) -> Iterator[Repair]:
     for holders, site in zip(carry.holders, sites, strict=False):
         store = find_store(context.program, holders, site)
         found = _detached(context, store, site) if store else _at_the_making(context, site) if action == "detach_constant" else []
-        if not found:
+        if not found or (action == "detach_state" and store and _is_used_afterwards(store)):
             return
         splices += found
     if splices:
         yield _with_effect(context, Repair(action, carry.name, tuple(dict.fromkeys(splices))))
+
+
+def _is_used_afterwards(store: Store) -> bool:
+    """Detaching `h = cell(x, h)` right there would also cut it off from its own iteration's loss."""
+    code, word = store.code, variables.key(store.storing.target)
+    later = [s for s in code.in_scope(code.scope(store.statement)) if s.lineno > store.statement.lineno]
+    return bool(code.loops(store.statement)) or any(word in variables.keys_in(statement) for statement in later)
 
 
 def _at_the_making(context: Context, site: int) -> list[Splice]:

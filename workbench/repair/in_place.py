@@ -103,7 +103,8 @@ def _plain_value(spot: Spot) -> str | None:
 
 def _same_tensor(context: Context, spot: Spot, target: ast.expr, write: Event) -> bool:
     """Whether giving the target a new tensor leaves nobody behind who counts on seeing the write."""
-    if context.fault.is_weight or (write.flags & Wrote.VIEW and not _is_fresh_variable(spot, target)):
+    is_part = write.flags & Wrote.VIEW and not _is_fresh_variable(spot, target) and not _is_argument(spot, target)
+    if context.fault.is_weight or is_part:
         return False
     if not isinstance(target, ast.Name):
         return isinstance(target, (ast.Subscript, ast.Attribute)) and bool(write.flags & Wrote.TRACKED)

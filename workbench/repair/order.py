@@ -186,13 +186,16 @@ def inside_the_loop(context: Context) -> Iterator[Repair]:
     home = starts[0][0]
     block = home.block(starts[0][1])
     outer = next((s for s in code.around(statement) if s in block), None)
-    stretch = [s for s in block[min(block.index(s) for _, s in starts if s in block) : block.index(outer) if outer else None]]
+    stretch = block[min(block.index(s) for _, s in starts if s in block) : block.index(outer) if outer else None]
     simple = [s for s in stretch if isinstance(s, (ast.Assign, ast.AugAssign)) and not _builds_state(s)]
     needed = _feeding(_fed_by(simple, [s for _, s in starts]), [*statement.body])
-    if not needed or any(variables.reads(s) & variables.binds(statement) - variables.binds(ast.Module(needed, [])) for s in needed):
-        return
-    still_read = variables.reads(ast.Module([s for s in stretch if s not in needed], [])) | variables.reads(getattr(statement, "iter", statement.body[0]) if isinstance(statement, ast.For) else statement.test)
-    keeps = outer is None or bool(still_read & variables.binds(ast.Module(needed, [])))
+    made = variables.binds(ast.Module(needed, []))
+    updated = {variables.root(part.target) for part in ast.walk(statement) if isinstance(part, ast.AugAssign)}
+    if not needed or variables.reads(ast.Module(needed, [])) & variables.binds(statement) - updated - made:
+        return  # inside the loop, its operands would mean something else
+    header = statement.test if isinstance(statement, ast.While) else statement.iter
+    still_read = variables.reads(ast.Module([s for s in stretch if s not in needed], [])) | variables.reads(header)
+    keeps = outer is None or bool(still_read & made)
     lines = [line for s in needed for line in edits.lines_of(home, s)]
     removal = () if keeps else tuple(edits.without(home, s) for s in needed)
     repair = Repair("recompute", _bound(needed), (*removal, edits.before(code, statement.body[0], lines)))

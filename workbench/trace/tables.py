@@ -28,7 +28,7 @@ COLUMNS = {
     "edges": ("time", "input"),
     "saves": ("time", "slot", "storage", "weight", "layout", "version", "seen"),
     "writes": ("time", "last", "count", "site", "call", "storage", "weight", "before", "after", "flags", "made"),
-    "backwards": ("time", "number", "site", "root", "oldest", "reached", "retained", "failed"),
+    "backwards": ("time", "number", "site", "root", "oldest", "reached", "retained", "differentiable", "failed"),
     "turns": ("time", "loop", "number", "first"),
     "counters": ("time", "loop", "value"),
     "reads": ("time", "site", "carrier", "made", "node", "version"),

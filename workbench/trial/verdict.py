@@ -19,6 +19,9 @@ from workbench.render.wording import trials
 from workbench.trace.tables import Rows
 from workbench.trial.plan import Plan, Replay
 
+TIME_LIMIT = 120.0
+"""Seconds, for all the replays of a trial together."""
+
 
 class Outcome(Struct):
     error: str | None

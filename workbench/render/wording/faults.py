@@ -75,7 +75,9 @@ def _carry_rows(phrases: Phrases, fault: Fault) -> list[Row]:
     name = f" as {quoted(carry.name)}" if carry.name else ""
     store = carry.store
     if store and (line := (store.code.index, store.statement.lineno)) != phrases.trace.line_at(carry.read.site):
-        return [phrases.source_row("carried", when, line, f"read back{name} at {phrases.place(carry.read.site)}")]
+        row = phrases.source_row("carried", when, line, f"read back{name} at {phrases.place(carry.read.site)}")
+        row.line = phrases.trace.line_at(carry.read.site)  # the picture has no row for a line that only stores
+        return [row]
     row = phrases.row("carried", carry.read, f"read back{name}, graph and all")
     row.when = when
     return [row]
@@ -83,7 +85,7 @@ def _carry_rows(phrases: Phrases, fault: Fault) -> list[Row]:
 
 def _write_row(phrases: Phrases, write: Event) -> Row:
     times = count(write.count, "time") if write.count > 1 else ""
-    how = f"by the {write.call} step" if write.flags & Wrote.STEP else f"by {write.call}" if write.call else "outside torch"
+    how = "by the optimizer" if write.flags & Wrote.STEP else f"by {write.call}" if write.call else "outside torch"
     return phrases.row("changed", write, ", ".join(filter(None, [times, how.replace("__setitem__", "assignment")])))
 
 
@@ -94,7 +96,7 @@ def _why_saved(phrases: Phrases, fault: Fault) -> str:
     if not inputs:
         return f"{operation} keeps it and checks its version, though no gradient here is computed from it"
     what = "its result" if conflict.slot == "result" else "it"
-    return f"{operation} needs {what} for the gradient of {listed(inputs, 2)}"
+    return f"{operation} needs {what} for the gradient of {listed(inputs, 1)}"
 
 
 def _unexplained(phrases: Phrases, fault: Fault, headline: str) -> Card:
@@ -129,8 +131,15 @@ def _changed(phrases: Phrases, fault: Fault) -> Card:
     if len(fault.conflicts) > 1:
         facts.append(count(len(fault.conflicts), "conflict"))
     if fault.other_names:
-        facts.append(f"likewise {named(fault.other_names, 2)}")
+        facts.append(_likewise(fault.other_names))
     return Card(headline + ".", " · ".join(facts), rows, cause, "", gaps=_changed_gaps(phrases, fault))
+
+
+def _likewise(names: list[str]) -> str:
+    modules = {name.rpartition(".")[0] for name in names}
+    if len(names) > 1 and len(modules) == 1 and (module := modules.pop()):
+        return f"{len(names)} more tensors of {quoted(module)} likewise"
+    return f"{named(names, 2)} likewise"
 
 
 def _changed_gaps(phrases: Phrases, fault: Fault) -> list[str]:

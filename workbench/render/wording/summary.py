@@ -42,3 +42,7 @@ def own_error(traceback: str) -> str:
 
 def progress(nodes: int, backwards: int) -> str:
     return f"Recording: {count(nodes, 'operation')} and {count(backwards, 'backward')} so far."
+
+
+def on_ranks(ranks: list[int]) -> str:
+    return f"On rank{'s' * (len(ranks) > 1)} {listed([str(rank) for rank in ranks], 16)}:"

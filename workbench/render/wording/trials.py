@@ -32,3 +32,18 @@ def verdict(kind: str, error: str | None, findings: Sequence[str], lost: Sequenc
     if difference is not None:
         lines.append(f"The largest difference from the gradients of a run that copies every saved tensor is {difference:.3g}.")
     return "\n".join(lines)
+
+
+def could_not_start(error: OSError) -> str:
+    return f"The trial could not start: {error}"
+
+
+def edits_a_file(name: str) -> str:
+    return f"This repair edits {name}, which is not a cell. Make the edit shown above in that file."
+
+
+INSERTED = {
+    "inserted": "The repaired code is in a new cell below. The failed run has changed your model, so build that again first.",
+    "copied": "This front end does not let a widget add a cell, so the repaired code is on your clipboard.",
+    "failed": "This front end does not let a widget add a cell. Make the edit shown above by hand.",
+}

@@ -1,0 +1,58 @@
+"""Times plain, `%%gradcheck` and anomaly mode in turn, in one real kernel, report and explorer included."""
+
+import argparse
+import statistics
+
+import workloads
+from kernel import kernel, machine
+
+CELLS = {
+    "plain": "loop(); wait()",
+    "gradcheck": "%%gradcheck --report report\nloop(); wait()",
+    "anomaly": "with torch.autograd.set_detect_anomaly(True):\n    loop(); wait()",
+}
+
+
+def set_up(name, device):
+    wait = "torch.cuda.synchronize" if device.startswith("cuda") else "int"
+    return f"loop = None; torch.manual_seed(0); loop = workloads.{name}(device={device!r}); wait = {wait}; _ = gc.collect()"
+
+
+def times(name, device, rounds):
+    """The first round pays for imports and caches, and is left out. The order rotates, so that no variant is always last."""
+    seconds = {variant: [] for variant in CELLS}
+    with kernel() as running:
+        for turn in range(rounds + 1):
+            for variant in [*CELLS, *CELLS][turn % 3 : turn % 3 + 3]:
+                running.run(set_up(name, device))
+                seconds[variant].append(running.run(CELLS[variant]))
+        assert running.value("(report.findings, report._answer.errors)") == "((), [])", "the recording was not sound"
+    return {variant: values[1:] for variant, values in seconds.items()}
+
+
+def peak_memory(name, device, variant):
+    with kernel() as running:
+        running.run(set_up(name, device))
+        running.run(CELLS[variant])
+        return int(running.value("__import__('resource').getrusage(0).ru_maxrss"))
+
+
+def main():
+    names = [workload.__name__ for workload in workloads.ALL]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=names, help=", ".join(names))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    print(machine(), "", "| loop | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory |", "|---" * 6 + "|", sep="\n")
+    for name in arguments.workloads:
+        seconds = times(name, arguments.device, arguments.rounds)
+        ours, anomaly = ([a / b for a, b in zip(seconds[v], seconds["plain"], strict=True)] for v in ("gradcheck", "anomaly"))
+        low, middle, high = statistics.quantiles(ours, method="inclusive")
+        memory = peak_memory(name, arguments.device, "gradcheck") / peak_memory(name, arguments.device, "plain")
+        plain = statistics.median(seconds["plain"])
+        print(f"| {name} | {plain:.2f} s | {middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

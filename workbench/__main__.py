@@ -1,0 +1,7 @@
+"""`python -m workbench` is the `autograd-workbench` command, in the form that `torchrun -m` can start."""
+
+import sys
+
+from workbench.cli import main
+
+sys.exit(main())

@@ -1,0 +1,93 @@
+"""The buttons that try a repair, and that insert it as a new cell."""
+
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets as widgets
+from markupsafe import Markup
+
+from workbench.errors import WorkbenchError
+from workbench.explorer.controls import Controls
+from workbench.render.card import plain
+from workbench.render.wording import trials
+from workbench.repair.edits import apply
+from workbench.trial.plan import Plan
+from workbench.trial.verdict import TIME_LIMIT, run_trial
+
+if TYPE_CHECKING:
+    from workbench.explorer.outputs import Shown
+
+_TEXT = Markup('<div class="awb awb-trial tex2jax_ignore mathjax_ignore" role="status"><pre>{}</pre></div>')
+
+
+class RepairBar:
+    """The button for a trial first lists what it would replay, since that may have side effects, and runs on a second press."""
+
+    def __init__(self, controls: Controls, shown: "Shown", insert: Callable[[list[str]], None]) -> None:
+        self._shown = shown
+        self._insert = insert
+        self._plan: Plan | None = None
+        self._running: threading.Event | None = None
+        self.rows: list[Any] = []
+        cards = shown.answer.cards
+        choices = [
+            (f"{f'Finding {finding + 1}: ' * (len(cards) > 1)}{plain(offer.title)}", (finding, repair))
+            for finding, card in enumerate(cards)
+            for repair, offer in enumerate(card.offers)
+        ]
+        if not choices or shown.plan is None:
+            return
+        self._choice = controls.add(widgets.Dropdown, options=choices, description="Repair")
+        self._choice.observe(lambda _: self._running or self._reset(""), "value")
+        self._try = controls.button("Try it", self._press, button_style="primary")
+        self._status = controls.add(widgets.HTML)
+        buttons = [self._choice, self._try, controls.button("Insert repaired cell", self._insert_cells)]
+        self.rows = [controls.row(buttons), self._status]
+
+    def _say(self, text: str) -> None:
+        self._status.value = str(_TEXT.format(text)) if text else ""
+
+    def _reset(self, text: str) -> None:
+        self._plan = self._running = None
+        self._try.description = "Try it"
+        self._say(text)
+
+    def _press(self) -> None:
+        assert self._shown.plan is not None
+        if self._running:
+            self.stop()
+        elif self._plan:
+            self._running, self._try.description = threading.Event(), "Stop"
+            threading.Thread(target=copy_context().run, args=(self._run, self._plan, self._running), daemon=True).start()
+        else:
+            try:
+                self._plan = plan = self._shown.plan(*self._choice.value)
+            except WorkbenchError as error:
+                self._say(str(error))
+                return
+            self._try.description = "Replay these cells"
+            self._say(trials.announcement(plan.original.cells, plan.original.argv))
+
+    def _run(self, plan: Plan, stop: threading.Event) -> None:
+        try:
+            self._reset(str(run_trial(plan, TIME_LIMIT, stop)))
+        except OSError as error:
+            self._reset(trials.could_not_start(error))
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.set()
+
+    def _insert_cells(self) -> None:
+        finding, repair = self._choice.value
+        edits, sources = self._shown.repairs[finding][repair].edits(), self._shown.sources
+        edited = sorted({edit.source for edit in edits}, key=lambda index: sources[index].cell or 0)
+        if files := [sources[index].name for index in edited if sources[index].cell is None]:
+            self._say(trials.edits_a_file(files[0]))
+        else:
+            self._insert([apply(sources[i].text, [edit for edit in edits if edit.source == i]).rstrip("\n") for i in edited])
+
+    def inserted(self, how: str) -> None:
+        self._say(trials.INSERTED.get(how, ""))

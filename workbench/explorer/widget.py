@@ -1,0 +1,82 @@
+"""The explorer: an ipywidgets stepper around a view that draws the scene with plotly.
+
+A plotly `FigureWidget` would send 5 MB with each figure and repaint through the kernel. Here the scene goes to the browser
+once, and the slider is linked to the view there, so stepping works even while the kernel is busy.
+"""
+
+import gzip
+import json
+from functools import cache, partial
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+import anywidget
+import ipywidgets as widgets
+import traitlets
+
+from workbench.explorer.controls import Controls
+from workbench.explorer.repair_bar import RepairBar
+from workbench.render import html
+
+if TYPE_CHECKING:
+    from workbench.explorer.outputs import Shown
+
+_PLAY_INTERVAL_MS = 500
+
+
+@cache
+def _packed_plotly() -> bytes:
+    return gzip.compress(html.plotly_script().encode(), compresslevel=4)
+
+
+class View(anywidget.AnyWidget):
+    _esm = html.view_script() + (resources.files("workbench.explorer") / "widget.js").read_text(encoding="utf-8")
+    _css = html.asset("card.css") + html.asset("explorer.css")
+    scene = traitlets.Unicode().tag(sync=True)
+    iteration = traitlets.Int().tag(sync=True)
+
+
+class Explorer:
+    def __init__(self, shown: "Shown", scene: dict[str, Any]) -> None:
+        self._scene = shown.scene()
+        self._controls = controls = Controls()
+        numbers = [number for column in scene["columns"] for number in column["range"] or ()]
+        opening = scene["moments"][scene["findings"][0]["moment"] if scene["findings"] else -1][0]
+        ranges = [column["range"] for column in scene["columns"][: opening + 1] if column["range"]]
+        iteration = ranges[-1][0] if ranges else min(numbers, default=0)
+        self._view = controls.add(View, scene=json.dumps(scene, separators=(",", ":")), iteration=iteration)
+        self._view.on_msg(self._answer)
+        stepper = self._stepper(numbers[0], numbers[-1], iteration) if len(set(numbers)) > 1 else []
+        if scene["findings"]:
+            stepper.append(controls.button("Jump to the first conflict", lambda: self._view.send({"jump": True})))
+        self._repairs = RepairBar(controls, shown, lambda texts: self._view.send({"insert": texts}))
+        self._box = controls.add(widgets.VBox, children=[*self._repairs.rows, controls.row(stepper), self._view])
+
+    def _stepper(self, first: int, last: int, value: int) -> list[Any]:
+        controls, bounds = self._controls, {"min": first, "max": last, "value": value}
+        slider = controls.add(widgets.IntSlider, description="Iteration", layout=widgets.Layout(flex="1 1 240px"), **bounds)
+        play = controls.add(widgets.Play, interval=_PLAY_INTERVAL_MS, show_repeat=False, **bounds)
+        controls.link((slider, "value"), (self._view, "iteration"))
+        controls.link((slider, "value"), (play, "value"))
+
+        def step(by: int) -> None:
+            slider.value += by
+
+        previous = controls.button("‹", partial(step, -1), tooltip="Previous iteration")
+        return [play, previous, slider, controls.button("›", partial(step, 1), tooltip="Next iteration")]
+
+    def _answer(self, view: View, message: dict[str, Any], buffers: object) -> None:
+        if message.get("ask") == "plotly":
+            view.send({"id": message["id"]}, [_packed_plotly()])
+        elif message.get("ask") == "operations":
+            view.send({"id": message["id"], "answer": self._scene.operations(message["cell"], message["page"])})
+        elif "inserted" in message:
+            self._repairs.inserted(message["inserted"])
+
+    def bundle(self) -> dict[str, Any]:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
+        return {"text/plain": "", "application/vnd.jupyter.widget-view+json": view}
+
+    def close(self) -> None:
+        self._repairs.stop()
+        self._controls.close()
