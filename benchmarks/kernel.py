@@ -41,5 +41,7 @@ def machine():
     import torch
 
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    processor = next((line.partition(": ")[2] for line in info.splitlines() if "model name" in line), platform.processor())
+    processor = next(
+        (line.partition(": ")[2] for line in info.splitlines() if "model name" in line), platform.processor()
+    )
     return f"{processor}, Python {platform.python_version()}, torch {torch.__version__}"

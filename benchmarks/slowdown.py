@@ -44,14 +44,25 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
-    print(machine(), "", "| loop | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory |", "|---" * 6 + "|", sep="\n")
+    print(
+        machine(),
+        "",
+        "| loop | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
     for name in arguments.workloads:
         seconds = times(name, arguments.device, arguments.rounds)
-        ours, anomaly = ([a / b for a, b in zip(seconds[v], seconds["plain"], strict=True)] for v in ("gradcheck", "anomaly"))
+        ours, anomaly = (
+            [a / b for a, b in zip(seconds[v], seconds["plain"], strict=True)] for v in ("gradcheck", "anomaly")
+        )
         low, middle, high = statistics.quantiles(ours, method="inclusive")
         memory = peak_memory(name, arguments.device, "gradcheck") / peak_memory(name, arguments.device, "plain")
         plain = statistics.median(seconds["plain"])
-        print(f"| {name} | {plain:.2f} s | {middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f} |", flush=True)
+        print(
+            f"| {name} | {plain:.2f} s | {middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

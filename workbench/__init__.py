@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from workbench.recording import record
     from workbench.report import Finding, Report, load
 
-__all__ = ["Finding", "Report", "WorkbenchError", "load", "load_ipython_extension", "record", "unload_ipython_extension"]
+__all__ = [
+    "Finding",
+    "Report",
+    "WorkbenchError",
+    "load",
+    "load_ipython_extension",
+    "record",
+    "unload_ipython_extension",
+]
 
 # Importing is put off until a name is used, so that pytest and IPython can load the package for next to nothing.
 _HOMES = {

@@ -41,5 +41,7 @@ class Cells:
         number, compiled = int(found[1]), "".join(linecache.getlines(file))
         history = self._shell.history_manager
         # A cell that was run without being stored borrows the next cell's number.
-        is_stored = history and [text.strip() for text in history.input_hist_parsed[number : number + 1]] == [compiled.strip()]
+        is_stored = history and [text.strip() for text in history.input_hist_parsed[number : number + 1]] == [
+            compiled.strip()
+        ]
         return _source(number, history.input_hist_raw[number] if is_stored else compiled), 0

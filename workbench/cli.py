@@ -14,10 +14,14 @@ from workbench.options import Options
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autograd-workbench", description="Explains PyTorch's autograd errors.")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", allow_abbrev=False, help="run a script unchanged, and explain any autograd fault in it")
+    run = commands.add_parser(
+        "run", allow_abbrev=False, help="run a script unchanged, and explain any autograd fault in it"
+    )
     Options.add_to(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as with python -m")
-    run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]", help="all that follows is the program's")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]", help="all that follows is the program's"
+    )
     show = commands.add_parser("show", allow_abbrev=False, help="print the findings of saved traces")
     show.add_argument("traces", nargs="+", type=Path, metavar="TRACE", help="one file, or one for each rank")
     show.add_argument("--json", type=Path, metavar="PATH", help="write the findings as JSON")

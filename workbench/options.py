@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 from workbench.errors import WorkbenchError
 
-_PLAIN = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Tuple, ast.UnaryOp, ast.USub)
+_PLAIN = (
+    ast.Expression,
+    ast.Name,
+    ast.Attribute,
+    ast.Subscript,
+    ast.Constant,
+    ast.Load,
+    ast.Tuple,
+    ast.UnaryOp,
+    ast.USub,
+)
 
 
 @dataclass(frozen=True)
@@ -23,13 +33,19 @@ class Options:
             except (SyntaxError, ValueError, TypeError):
                 plain = False
             if not plain:
-                raise WorkbenchError(f"Cannot watch {text!r}: give a name, with attributes or indexes, such as model.hidden[0].")
+                raise WorkbenchError(
+                    f"Cannot watch {text!r}: give a name, with attributes or indexes, such as model.hidden[0]."
+                )
 
     @staticmethod
     def add_to(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--nan", action="store_true", help="watch every node for NaN and infinity from the start")
-        parser.add_argument("--watch", action="append", default=[], metavar="EXPR", help="also plot this tensor's drift")
-        parser.add_argument("--values", action="store_true", help="also plot how far values move; copies the weights once")
+        parser.add_argument(
+            "--watch", action="append", default=[], metavar="EXPR", help="also plot this tensor's drift"
+        )
+        parser.add_argument(
+            "--values", action="store_true", help="also plot how far values move; copies the weights once"
+        )
         parser.add_argument("--json", metavar="PATH", help="write the findings as JSON")
         parser.add_argument("--html", metavar="PATH", help="write the explorer as an offline page")
         parser.add_argument("--save", metavar="PATH", help="write the trace")

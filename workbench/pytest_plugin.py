@@ -49,6 +49,10 @@ class _Explainer:
                 item.add_report_section("call", "autograd", str(recording._report or recording._failure))
             raise
         recording._stop(None)
-        if self._strict and recording._report and any(finding.kind == "silent" for finding in recording.report.findings):
+        if (
+            self._strict
+            and recording._report
+            and any(finding.kind == "silent" for finding in recording.report.findings)
+        ):
             pytest.fail(str(recording.report), pytrace=False)
         return result

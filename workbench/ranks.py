@@ -31,7 +31,10 @@ def files_of(path: Path) -> list[Path]:
 
 
 def as_one_text(reports: Sequence[Report]) -> str:
-    ranks = [position if report._run.notes.rank is None else report._run.notes.rank for position, report in enumerate(reports)]
+    ranks = [
+        position if report._run.notes.rank is None else report._run.notes.rank
+        for position, report in enumerate(reports)
+    ]
     cards: dict[object, Card] = {}
     had_it: dict[object, list[int]] = defaultdict(list)
     remarks: dict[str, list[int]] = defaultdict(list)
@@ -44,4 +47,6 @@ def as_one_text(reports: Sequence[Report]) -> str:
         for remark in (report._answer.summary, *report._answer.notes, *report._answer.errors):
             remarks[remark].append(rank)
     blocks = [f"{on_ranks(had_it[key])} {card_as_text(card)}" for key, card in cards.items()]
-    return printable("\n\n".join([*blocks, "\n".join(f"{on_ranks(having)} {remark}" for remark, having in remarks.items())]))
+    return printable(
+        "\n\n".join([*blocks, "\n".join(f"{on_ranks(having)} {remark}" for remark, having in remarks.items())])
+    )

@@ -37,7 +37,7 @@ def require_torch() -> None:
     try:
         importlib.import_module("workbench.capture.recorder")
     except (ImportError, AttributeError) as error:
-        raise WorkbenchError(f"Recording needs PyTorch 2.9 or later, which could not be imported: {error}") from error
+        raise WorkbenchError(f"Recording needs PyTorch 2.10 or later, which could not be imported: {error}") from error
 
 
 class Recording:
@@ -63,7 +63,9 @@ class Recording:
     def __enter__(self) -> "Recording":
         self._frame = frame = sys._getframe(1)
         is_script = frame.f_globals.get("__name__") == "__main__"
-        self._start(frame.f_back and frame.f_back.f_code, frame.f_globals, Origin.of_script(sys.argv) if is_script else None)
+        self._start(
+            frame.f_back and frame.f_back.f_code, frame.f_globals, Origin.of_script(sys.argv) if is_script else None
+        )
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, entry: TracebackType | None) -> None:
@@ -104,7 +106,9 @@ class Recording:
             trace = self._recorder.trace(error, variables, self._began)
             known = {source.text for source in trace.notes.sources}
             # A repair may have to edit a cell of which nothing ran here, such as the one that built the model.
-            trace.notes.sources += [cell for cell in (self._origin.cells if self._origin else ()) if cell.text not in known]
+            trace.notes.sources += [
+                cell for cell in (self._origin.cells if self._origin else ()) if cell.text not in known
+            ]
             self._report = Report(trace, self._origin)
         except Exception:
             self._failure = own_error(traceback.format_exc())

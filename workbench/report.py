@@ -7,13 +7,13 @@ import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from workbench.cells import running_shell
 from workbench.diagnose import diagnose
 from workbench.diagnose.fault import Event, Fault
 from workbench.errors import WorkbenchError
-from workbench.explorer.outputs import Outputs, Shown
+from workbench.explorer.outputs import Outputs
+from workbench.explorer.shown import Shown
 from workbench.graph.run import Run
 from workbench.render import wording
 from workbench.render.card import Card, plain
@@ -25,9 +25,6 @@ from workbench.trace import file
 from workbench.trace.trace import Trace
 from workbench.trial.plan import Origin, Plan, plan_for
 from workbench.trial.verdict import TIME_LIMIT, Trial, run_trial
-
-if TYPE_CHECKING:
-    from workbench.render.scene import Scene
 
 StrPath = str | os.PathLike[str]
 
@@ -115,7 +112,7 @@ class Report:
         """Write one page, of about 5 MB, that shows the card and steps through the run with no kernel and no network."""
         from workbench.render import html
 
-        file.write_atomically(Path(path), html.page(self._answer, self._scene.with_operations()).encode())
+        file.write_atomically(Path(path), html.page(self._answer, self._shown().scene().with_operations()).encode())
 
     def save(self, path: StrPath) -> None:
         """Write the trace, for `load` and `autograd-workbench show`. It has your source in it, and no tensors."""
@@ -149,17 +146,11 @@ class Report:
         """Whether this is the error that the first finding is about."""
         return isinstance(error, RuntimeError) and self._run.notes.outcome == "autograd_error" and bool(self._faults)
 
-    @cached_property
-    def _scene(self) -> "Scene":
-        from workbench.render.scene import Scene
-
-        return Scene(self._run, self._faults, self._answer)
-
     def _ipython_display_(self) -> None:
         Outputs(running_shell()).show(self._shown())
 
     def _shown(self) -> Shown:
-        return Shown(self._answer, lambda: self._scene, self._run.notes.sources, self._repairs, self._plan if self._origin else None)
+        return Shown(self._run, self._faults, self._answer, self._repairs, self._plan if self._origin else None)
 
     def _line(self, line: tuple[int, int], time: int) -> Site:
         source = self._run.notes.sources[line[0]]
@@ -172,7 +163,10 @@ class Report:
 
     def _carried(self, fault: Fault) -> tuple[Site, ...]:
         """The storing line, if the source shows one, and the line at which the value was seen to be read or made."""
-        carried, event = fault.carry or fault.growth, fault.carry.read if fault.carry else fault.growth and fault.growth.made
+        carried, event = (
+            fault.carry or fault.growth,
+            fault.carry.read if fault.carry else fault.growth and fault.growth.made,
+        )
         if carried is None or event is None:
             return ()
         store, made = carried.store, fault.carry.producer if fault.carry else event.time

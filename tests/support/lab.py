@@ -12,7 +12,13 @@ import time
 import nbformat
 from playwright.sync_api import sync_playwright
 
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic", "--no-first-run"]
+_QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
 
 
 def find_chromium():
@@ -36,11 +42,29 @@ def jupyterlab(folder):
     ]:
         (settings / package).mkdir(parents=True, exist_ok=True)
         (settings / package / f"{name}.jupyterlab-settings").write_text(json.dumps(values))
-    private = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_RUNTIME_DIR": "runtime", "IPYTHONDIR": "ipython", "JUPYTER_DATA_DIR": "data"}
+    private = {
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "IPYTHONDIR": "ipython",
+        "JUPYTER_DATA_DIR": "data",
+    }
     private |= {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "workspaces"}
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    command += [f"--IdentityProvider.token={token}", f"--ServerApp.root_dir={folder}", "--LabApp.extension_manager=readonly"]
+    command = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--expose-app-in-browser",
+    ]
+    command += [
+        f"--IdentityProvider.token={token}",
+        f"--ServerApp.root_dir={folder}",
+        "--LabApp.extension_manager=readonly",
+    ]
     environment = os.environ | {name: str(folder / sub) for name, sub in private.items()}
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
@@ -60,7 +84,9 @@ class Notebook:
         self.name = secrets.token_hex(4)
         self.path = folder / f"{self.name}.ipynb"
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-        nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel), self.path)
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel), self.path
+        )
         self.page = page = browser.new_page(viewport={"width": width, "height": height})
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
@@ -70,10 +96,14 @@ class Notebook:
         page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def wait_for_kernel(self):
-        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
 
     def command(self, name, **arguments):
-        self.page.evaluate("([name, args]) => jupyterapp.commands.execute(name, args).then(() => null, () => null)", [name, arguments])
+        self.page.evaluate(
+            "([name, args]) => jupyterapp.commands.execute(name, args).then(() => null, () => null)", [name, arguments]
+        )
 
     def run(self, *indexes):
         for index in indexes:
@@ -86,7 +116,9 @@ class Notebook:
         return self
 
     def sources(self):
-        return self.page.evaluate("jupyterapp.shell.currentWidget.content.widgets.map(cell => cell.model.sharedModel.getSource())")
+        return self.page.evaluate(
+            "jupyterapp.shell.currentWidget.content.widgets.map(cell => cell.model.sharedModel.getSource())"
+        )
 
     def output(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea")
@@ -96,7 +128,9 @@ class Notebook:
         return self.page.locator(".awb-explorer").last
 
     def close(self):
-        self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll?.() ?? jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.page.evaluate(
+            "jupyterapp.serviceManager.sessions.shutdownAll?.() ?? jupyterapp.shell.currentWidget.sessionContext.shutdown()"
+        )
         self.page.close()
 
 

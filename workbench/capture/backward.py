@@ -9,6 +9,7 @@ from torch import Tensor
 from workbench.capture import compat
 from workbench.capture.compat import Node
 from workbench.capture.conflicts import Conflicts, Reach, reach_of
+from workbench.capture.nodes import Leaf
 from workbench.capture.nonfinite import NodeWatch, non_finite
 from workbench.capture.reference import as_array
 from workbench.capture.saves import is_freed, tensors_in
@@ -16,7 +17,9 @@ from workbench.capture.scopes import Scopes
 from workbench.capture.stacks import Place
 from workbench.capture.state import State
 from workbench.trace.records import Conflict, NonFinite
-from workbench.trace.tables import FIRST_TIME, NEVER
+from workbench.trace.tables import FIRST_TIME, NEVER, NONE
+
+_FULLY_READ = 32
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Run:
     watch: NodeWatch | None
     silent: list[Conflict] = field(default_factory=list)
     freed_before: set[int] = field(default_factory=set)
-    leaves: list[Node] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
 
 
 class Backwards:
@@ -56,23 +59,37 @@ class Backwards:
         place = state.arrive(frame)
         time = state.log.now()
         state.loops.log_counters(time, place, frame)
-        walk = state.nodes.walk(roots, whole=True)
+        # Once a loop has settled, its graphs are freed as fast as they are made, and a sample of their saves will do.
+        count = state.log.notes.backward_count
+        walk = state.nodes.walk(
+            roots, whole=True, with_saves=retained or count < _FULLY_READ or not count % _FULLY_READ
+        )
         inputs = list(inputs) or None
         reach = reach_of(time, walk, inputs and _nodes_of(inputs, walk.held_leaves))
         outer = self.current if self.current and compat.inside_backward() else None
-        run = Run(place, roots, inputs, bool(retained), bool(differentiable), reach, outer, None, leaves=list(walk.held_leaves))
+        run = Run(
+            place,
+            roots,
+            inputs,
+            bool(retained),
+            bool(differentiable),
+            reach,
+            outer,
+            None,
+            leaves=list(walk.held_leaves),
+        )
         if not retained:  # afterwards there is no telling who freed these
             run.freed_before = {walk.ids[node] for node in walk.strangers if is_freed(node)}
-        scopes = state.scopes(place, frame)
-        if state.weights.unnamed and state.log.notes.backward_count >= self._name_at:
-            state.weights.name(scopes)
-            self._name_at = 2 * state.log.notes.backward_count + 1
+        if state.weights.unnamed and count >= self._name_at:
+            state.weights.name(state.scopes(place, frame))
+            self._name_at = 2 * count + 1
+        versions = state.weights.versions
         for leaf in walk.held_leaves:
-            if (weight := ~walk.ids[leaf]) < len(state.weights.versions):
-                state.weights.check_version(weight, compat.version_of(leaf.variable), place.site)
+            if leaf.weight != NONE and leaf.tensor._version != versions[leaf.weight]:
+                state.weights.check_version(leaf.weight, leaf.tensor._version, place.site)
         state.probes.sample(place, frame)
         if state.silent.watched:
-            run.silent = self._conflicts.before_run(reach, place.site, scopes)
+            run.silent = self._conflicts.before_run(reach, place.site, state.scopes(place, frame))
         if state.watch_nodes and self._checks_values():
             run.watch = (outer and outer.watch) or NodeWatch()
             run.watch.attach(reach.runs)
@@ -90,7 +107,8 @@ class Backwards:
             self._conflicts.keep(run.silent, reach)
             if any(change.since >= 0 for conflict in run.silent for change in conflict.changes):
                 state.lines.renew()
-            state.frontier.add(result)
+            if result:
+                state.frontier.add(result)
             self._check_gradients(run, result)
             if state.log.notes.backward_count == self.gradients_at:
                 self._copy_gradients(run, result, frame)
@@ -99,8 +117,9 @@ class Backwards:
         if not run.retained:
             state.nodes.mark_freed(ran, reach.time)
             state.silent.forget(ran)
-            state.hidden.forget(state.hidden.by_node.keys() & ran if state.hidden.by_node else set())
-        if not state.silent.exposed:
+            if state.hidden.by_node:
+                state.hidden.forget(state.hidden.by_node.keys() & ran)
+        if state.stacks.tracer and not state.silent.exposed:
             state.lines.stop()
         if not run.outer:
             state.frontier.promote()
@@ -108,7 +127,9 @@ class Backwards:
         oldest = min(filter(FIRST_TIME.__le__, reach.runs.values()), default=NEVER)
         root = reach.walk.ids[run.roots[0]] if run.roots else 0
         flags = (run.retained, run.differentiable, error is not None)
-        state.log.rows["backwards"].extend((reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags))
+        state.log.rows["backwards"].extend(
+            (reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags)
+        )
         notes.backward_count += 1
         state.nodes_at_backward = state.log.now()
 
@@ -139,8 +160,8 @@ class Backwards:
         state.weights.name(state.scopes(run.place, frame))
         found = {f"result {position}": gradient for position, gradient in enumerate(tensors_in(result))}
         for leaf in () if found else run.leaves:
-            if (weight := state.weights.add(leaf.variable)) >= 0 and leaf.variable.grad is not None:
-                found[state.log.notes.weights[weight].name] = leaf.variable.grad
+            if leaf.weight != NONE and leaf.tensor.grad is not None:
+                found[state.log.notes.weights[leaf.weight].name] = leaf.tensor.grad
         with compat.aside():
             self.gradients = {name: as_array(gradient) for name, gradient in found.items() if name}
 
@@ -150,23 +171,28 @@ class Backwards:
     def _check_gradients(self, run: Run, result: object) -> None:
         state, ids = self._state, run.reach.walk.ids
         records = state.log.notes.weights
-        leaves = [leaf for leaf in run.leaves if run.reach.targets is None or leaf in run.reach.targets]
+        targets = run.reach.targets
+        leaves = run.leaves if targets is None else [leaf for leaf in run.leaves if leaf.accumulator in targets]
         for leaf in leaves:
-            if leaf in ids and ~ids[leaf] < len(records):
-                records[~ids[leaf]].has_gradient = True
+            if leaf.weight != NONE:
+                records[leaf.weight].has_gradient = True
         if run.outer:  # a reentrant checkpoint: its leaves are judged once the whole backward is over
-            run.outer.leaves += [leaf for leaf in leaves if leaf.variable.grad is not None]
+            run.outer.leaves += [leaf for leaf in leaves if leaf.tensor.grad is not None]
             return
         known = state.log.notes.non_finite
         if len(known) == 2 or (known and known[0].node is not None) or not self._checks_values():
             return
-        returned = tensors_in(result)
-        bad = non_finite(returned or [leaf.variable.grad for leaf in leaves])
+        returned = tensors_in(result) if result else []
+        bad = non_finite(returned or [leaf.tensor.grad for leaf in leaves])
         if bad:
             leaves = leaves if returned else [leaves[position] for position in bad]
-            weights = tuple(weight for leaf in leaves if (weight := state.weights.add(leaf.variable)) >= 0)
+            weights = tuple(leaf.weight for leaf in leaves if leaf.weight != NONE)
             time = run.reach.time
-            known.append(run.watch.blame(leaves, time, weights) if run.watch else NonFinite(time, weights))
+            known.append(
+                run.watch.blame([leaf.accumulator for leaf in leaves], time, weights)
+                if run.watch
+                else NonFinite(time, weights)
+            )
             state.log.pinned.update(ids.values(), (time,))
             state.watch_nodes = run.watch is None
 
@@ -175,6 +201,6 @@ def _node(value: Any) -> Node | None:
     return value.grad_fn if isinstance(value, Tensor) else value.node
 
 
-def _nodes_of(inputs: list[Any], held_leaves: list[Node]) -> list[Node]:
-    accumulators = {id(leaf.variable): leaf for leaf in held_leaves}
+def _nodes_of(inputs: list[Any], held_leaves: list[Leaf]) -> list[Node]:
+    accumulators = {id(leaf.tensor): leaf.accumulator for leaf in held_leaves}
     return [node for value in inputs if (node := _node(value) or accumulators.get(id(value))) is not None]

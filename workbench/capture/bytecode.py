@@ -36,7 +36,10 @@ class Bytecode:
                 ends[instruction.offset] = instruction.argval - 2
             elif instruction.opcode in _BACKWARD_JUMPS and instruction.offset < self._handlers:
                 start = instruction.argval
-                while self._bytes[start] == dis.EXTENDED_ARG and self._bytes[start + 2] in (_FOR_ITER, dis.EXTENDED_ARG):
+                while self._bytes[start] == dis.EXTENDED_ARG and self._bytes[start + 2] in (
+                    _FOR_ITER,
+                    dis.EXTENDED_ARG,
+                ):
                     start += 2
                 ends[start] = max(ends.get(start, 0), instruction.offset)
         spans: list[Span] = []

@@ -11,6 +11,7 @@ import torch
 import torch._dynamo.eval_frame
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 
 Node = Any
@@ -24,6 +25,7 @@ if not hasattr(_C._autograd.SavedTensor, "data"):
     raise ImportError(f"torch {torch.__version__} cannot show a saved tensor without unpacking it")
 
 TORCH_FOLDER = str(Path(torch.__file__).parent)
+_OPTIMIZER_FOLDER = str(Path(TORCH_FOLDER, "optim"))
 AccumulateGrad: type = _C._functions.AccumulateGrad
 CopySlices: type = _C._functions.CopySlices
 CustomNode: type = _C._FunctionBase
@@ -64,6 +66,11 @@ def storage_of(tensor: Tensor) -> int:
         return 0
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass whose values live in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def pin_storage(tensor: Tensor) -> Pin:
     """Keeps `storage_of(tensor)` from being given to other memory, without keeping the memory."""
     return StorageWeakRef(tensor.untyped_storage())
@@ -73,9 +80,11 @@ def pinned_storage(pin: Pin) -> torch.UntypedStorage | None:
     return torch.UntypedStorage._new_with_weak_ptr(pin.cdata)
 
 
-def has_other_aliases(tensor: Tensor, storage: int) -> bool:
+def has_other_aliases(tensor: Tensor) -> bool:
     """Whether some tensor besides this one and its base shares the memory."""
-    return _C._storage_Use_Count(storage) > 1 + tensor._is_view()
+    # A storage's Python object counts as a user from the time it is first asked for, so it is asked for here.
+    held = tensor.untyped_storage()
+    return _C._storage_Use_Count(held._cdata) > 2 + tensor._is_view()
 
 
 def version_of(tensor: Tensor) -> int:
@@ -93,7 +102,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def node_of(tensor: Tensor) -> Node | None:
     """`grad_fn`, except that asking a view whose base was written to would make a node, or raise."""
-    return (base_of(tensor) if version_of(tensor) > 0 else tensor).grad_fn
+    base = tensor._base
+    return (tensor if base is None or version_of(tensor) <= 0 else base).grad_fn
 
 
 def view_kind(tensor: Tensor) -> str:
@@ -118,7 +128,9 @@ def saved_slots(node: Node) -> list[tuple[str, str]]:
     """Each name under which this kind of node can save tensors, with the attribute that gives them unchecked."""
     kind = type(node)
     if kind not in _slots:
-        _slots[kind] = [(name.removeprefix("_raw_saved_"), name) for name in dir(kind) if name.startswith("_raw_saved_")]
+        _slots[kind] = [
+            (name.removeprefix("_raw_saved_"), name) for name in dir(kind) if name.startswith("_raw_saved_")
+        ]
     return _slots[kind]
 
 
@@ -158,6 +170,9 @@ def _set_modes(stack: list[TorchFunctionMode]) -> None:
 
 def insert_mode(mode: TorchFunctionMode) -> bool:
     """Put a mode beneath the user's, which come and go from the top. False if it was there already."""
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return True
     stack = modes()
     if mode in stack:
         return False
@@ -168,8 +183,11 @@ def insert_mode(mode: TorchFunctionMode) -> bool:
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
-    stack = modes()
-    if mode not in stack:
+    count = _C._len_torch_function_stack()
+    if count and _C._get_function_stack_at(count - 1) is mode:
+        _C._pop_torch_function_stack()
+        return True
+    if not count or mode not in (stack := modes()):
         return False
     _set_modes([other for other in stack if other is not mode])
     return True
@@ -181,6 +199,22 @@ def optimizer_functions() -> Iterator[tuple[types.ModuleType, str]]:
         function = name.removeprefix("torch.optim.").lstrip("_")
         if name.startswith("torch.optim.") and isinstance(getattr(module, function, None), types.FunctionType):
             yield module, function
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def outside_optimizer(frame: types.FrameType) -> types.FrameType:
+    """The outermost of the frames of torch's optimizers that lie right above this one."""
+    while (caller := frame.f_back) and caller.f_code.co_filename.startswith(_OPTIMIZER_FOLDER):
+        frame = caller
+    return frame
+
+
+def has_dispatch_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
 
 
 def teach_torchscript(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[[], object]:

@@ -42,7 +42,9 @@ class Flow:
             carrier = self._carrier(tensor, survivor, position, place, frame, time)
             state.log.rows["reads"].extend((time, place.site, carrier, survivor.made, survivor.node, tensor._version))
 
-    def _carrier(self, tensor: Tensor, survivor: Survivor, position: int, place: Place, frame: FrameType, time: int) -> int:
+    def _carrier(
+        self, tensor: Tensor, survivor: Survivor, position: int, place: Place, frame: FrameType, time: int
+    ) -> int:
         key = (survivor.site, place.site, position)
         if key not in self._carriers:
             if len(self._carriers) >= _MOST_CARRIERS:

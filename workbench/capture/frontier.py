@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +12,8 @@ from workbench.capture.nodes import Nodes
 from workbench.capture.saves import tensors_in
 
 
-class Survivor(NamedTuple):
+@dataclass(slots=True)
+class Survivor:
     """A tensor that has outlived a backward."""
 
     reference: "weakref.ref[Tensor]"

@@ -41,7 +41,11 @@ class HiddenSaves:
 
     def _add(self, node: int, slot: str, route: str, tensor: Tensor, version: int, since: int, site: int) -> None:
         if storage := compat.storage_of(tensor):
-            layout, weight, pin = self._log.layout(tensor), self._weights.find(tensor, storage), compat.pin_storage(tensor)
+            layout, weight, pin = (
+                self._log.layout(tensor),
+                self._weights.find(tensor, storage),
+                compat.pin_storage(tensor),
+            )
             entry = Hidden(slot, route, storage, geometry_of(tensor), layout, weight, version, since, site, pin)
             self.by_node[node].append(entry)
 

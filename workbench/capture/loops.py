@@ -13,7 +13,7 @@ from types import FrameType
 from workbench.capture.bytecode import Span
 from workbench.capture.log import Log
 from workbench.capture.names import local_values
-from workbench.capture.stacks import Call, Place, Stacks, live_frames
+from workbench.capture.stacks import Call, Place, Stacks
 from workbench.trace.records import Loop, Site
 
 _COUNTED = re.compile(r"\bfor\s+\(?(\w+)\b[^:]*?\bin\s.*\b(?:t?range|enumerate|count)\(")
@@ -79,10 +79,12 @@ class Loops:
 
     def log_counters(self, time: int, place: Place, frame: FrameType) -> None:
         """Read the variables that the loops count with, which also know of turns that never called torch."""
-        loops = [loop for loop in self.around(place) if self._log.notes.loops[loop.id].counter]
-        frames = {link.call: live for link, live in live_frames(place, frame)} if loops else {}
-        for loop in loops:
-            value = local_values(frames[loop.call]).get(self._log.notes.loops[loop.id].counter)
+        depth = place.call.depth
+        for loop in reversed(self.around(place)):
+            counter = self._log.notes.loops[loop.id].counter
+            while counter and depth > loop.call.depth and frame.f_back:
+                frame, depth = frame.f_back, depth - 1
+            value = counter and local_values(frame).get(counter)
             if type(value) is int and abs(value) < 1 << 62:
                 self._log.rows["counters"].extend((time, loop.id, value))
 
@@ -111,7 +113,9 @@ class Loops:
     def _moves(self, last: Place | None, place: Place, kept: int) -> tuple[Callable[..., None], ...]:
         old, new = last.chain if last else (), place.chain
         depth = 0  # ends as the deepest frame that is the same call in both stacks
-        while depth + 1 < min(kept, len(old)) and old[depth] is new[depth] and old[depth + 1].call is new[depth + 1].call:
+        while (
+            depth + 1 < min(kept, len(old)) and old[depth] is new[depth] and old[depth + 1].call is new[depth + 1].call
+        ):
             depth += 1
         running = self.around(last) if last and kept and old[depth].call is new[depth].call else []
         running = [loop for loop in self.around(place) if loop in running and loop.call.depth <= depth]

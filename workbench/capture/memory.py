@@ -1,6 +1,7 @@
 """Reads a tensor's memory bit for bit, later, without keeping it alive."""
 
 import ctypes
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -24,13 +25,17 @@ class Geometry(NamedTuple):
 
 def geometry_of(tensor: Tensor) -> Geometry | None:
     """None for tensors without plain memory of their own: sparse, nested, meta, empty, and wrappers."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) and torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or compat.is_wrapper(tensor):
         return None
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
+    return _geometry(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size())
+
+
+@lru_cache(maxsize=4_096)
+def _geometry(offset: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Geometry | None:
+    if 0 in shape:
         return None
-    size = tensor.element_size()
-    axes = [(length, stride * size) for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
-    start = int(tensor.storage_offset()) * size
+    axes = [(length, stride * size) for length, stride in zip(shape, strides, strict=True) if stride]
+    start = offset * size
     end = start + size + sum((length - 1) * stride for length, stride in axes)
     return Geometry(start, end, (*(length for length, _ in axes), size), (*(stride for _, stride in axes), 1))
 

@@ -51,19 +51,18 @@ class RecordingMode(TorchFunctionMode):
         self._countdown = _CALLS_BETWEEN_TIDYING
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        state = self._state
+        role = self._roles[func]
+        if role is _QUIET or (role is _GRAD and type(args[0]) is Parameter) or not (state := self._state).active:
+            return func(*args, **kwargs) if kwargs else func(*args)
         if kwargs is None:
             kwargs = _NO_KEYWORDS
-        role = self._roles[func]
-        if role is _QUIET or not state.active or (role is _GRAD and type(args[0]) is Parameter):
-            return func(*args, **kwargs)
         try:
             frame, nodes = sys._getframe(1), state.nodes
             first, home = next_sequence_nr(), get_ident() == state.log.thread
             place = state.loops.visit(frame) if home and first == nodes.base + len(nodes.sites) else state.arrive(frame)
             forward = place.forward or self._prepare(place, frame)
             plain = role is _PURE and home and not place.special and "out" not in kwargs
-            pending = None if plain else self._before(func, role, args, kwargs, place, frame)
+            pending = None if plain or role in _CUTS else self._before(func, role, args, kwargs, place, frame)
             if sys.gettrace() is not None and not state.stacks.tracer:
                 forward = _call  # a debugger would stop at the stand-in as if it were the user's line
         except Exception:
@@ -124,7 +123,7 @@ class RecordingMode(TorchFunctionMode):
         state = self._state
         state.nodes.fill(end, place.site)
         with compat.unobserved():
-            for tensor in tensors_in(result):
+            for tensor in (result,) if type(result) is Tensor else tensors_in(result):
                 if (node := compat.node_of(tensor)) is not None:
                     state.nodes.expect(node)
                     state.frontier.young.append(weakref.ref(tensor))
@@ -136,7 +135,11 @@ class RecordingMode(TorchFunctionMode):
             operands = tensors_in(args)
             if state.frontier.survivors:
                 self._flow.read(operands, place, frame, node_id(first))
-            if any(map(state.silent.is_exposed, operands)) or any(type(arg) is np.ndarray for arg in args):
+            # What needs a gradient can be exposed only by a call that we have seen.
+            suspects = (
+                operands if state.silent.handed_out else [tensor for tensor in operands if not tensor.requires_grad]
+            )
+            if any(map(state.silent.is_exposed, suspects)) or np.ndarray in map(type, args):
                 state.silent.index()
 
     def _before(self, func: Any, role: Role, args: Any, kwargs: Any, place: Place, frame: FrameType) -> Any:

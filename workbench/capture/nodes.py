@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
+from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad, Node
@@ -30,9 +31,16 @@ from workbench.trace.tables import (
 )
 
 SAVES_PER_WALK = 4_000
-"""In a larger graph, the saves of the remaining nodes are read only if something goes wrong."""
+"""Saves are logged for the explorer alone. In a larger graph, those of the other nodes are read if something goes wrong."""
 _STAMP = "autograd-workbench"
 _EDGES, _SAVES = int(Read.EDGES), int(Read.SAVES)  # arithmetic on flags is slow
+
+
+@dataclass(slots=True)
+class Leaf:
+    accumulator: Node
+    tensor: Tensor
+    weight: int
 
 
 @dataclass
@@ -40,7 +48,7 @@ class Walk:
     """The nodes below some roots. Do not keep one: it holds the graph."""
 
     ids: dict[Node, int] = field(default_factory=dict)
-    held_leaves: list[Node] = field(default_factory=list)
+    held_leaves: list[Leaf] = field(default_factory=list)
     strangers: list[Node] = field(default_factory=list)
     """Nodes made before this recording or on another thread, about whose past the log may be incomplete."""
 
@@ -74,13 +82,13 @@ class Nodes:
     def fill(self, end: int, site: int) -> None:
         """Give a site to the sequence numbers up to `end` that have none yet."""
         missing = end - self.base - len(self.sites)
-        self.sites.extend(array("i", (site,)) * missing)
-        self.operations.extend(array("i", (NONE,)) * missing)
+        self.sites.fromlist([site] * missing)
+        self.operations.fromlist([NONE] * missing)
 
     def _catch_up(self) -> None:
-        missing = len(self.sites) - len(self._read)
-        self._read.extend(bytes(missing))
-        self._freed.frombytes(bytes(8 * missing))
+        if missing := len(self.sites) - len(self._read):
+            self._read.extend(bytes(missing))
+            self._freed.frombytes(bytes(8 * missing))
 
     def identify(self, node: Node) -> int:
         """A node's id. Another thread's node may carry one of our sequence numbers, but rarely our operation too."""
@@ -88,7 +96,7 @@ class Nodes:
         index, operation = number - self.base, self.operation_of[type(node)]
         if 0 <= index < len(self.sites) and self.operations[index] in (operation, NONE):
             self.operations[index] = operation
-            return node_id(number)
+            return (number + 1) << TICK_BITS | NODE_TICK
         rows = self._log.rows["nodes"]
         row = self._older.get(node_id(number))
         if row is not None and rows[row + 1] == operation:
@@ -137,7 +145,7 @@ class Nodes:
         flags[index] |= what
         return first
 
-    def walk(self, roots: Iterable[Node], whole: bool) -> Walk:
+    def walk(self, roots: Iterable[Node], whole: bool, with_saves: bool = True) -> Walk:
         """Log the nodes below the roots that are not in the log yet. With `whole`, go on through those that are."""
         self._catch_up()
         walk = Walk()
@@ -183,15 +191,16 @@ class Nodes:
                 if new:
                     log_edge(this)
                     log_edge(other)
-        time = self._log.now()
-        for node in unread[:SAVES_PER_WALK]:
-            self.log_saves(node, ids[node], time)
+        if with_saves:
+            time = self._log.now()
+            for node in unread[:SAVES_PER_WALK]:
+                self.log_saves(node, ids[node], time)
         return walk
 
     def _leaf(self, accumulator: Node, walk: Walk) -> int:
-        if self._weights.is_held(accumulator):
-            walk.held_leaves.append(accumulator)
-            weight = self._weights.add(accumulator.variable)
+        if (held := self._weights.held_leaf(accumulator)) is not None:
+            weight = self._weights.add(held)
+            walk.held_leaves.append(Leaf(accumulator, held, weight))
             if weight != NONE:
                 return ~weight
         return next(self._temporaries)

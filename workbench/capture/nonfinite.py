@@ -1,5 +1,7 @@
 """Notices NaN and infinite gradients, and finds the backward formula that made the first."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,7 +28,11 @@ def _values(tensor: Tensor | None) -> Tensor | None:
         return None
     if tensor.is_sparse:
         tensor = tensor._values()
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not compat.storage_of(tensor):
+    if (
+        type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.layout != torch.strided
+        or not compat.storage_of(tensor)
+    ):
         return None
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
@@ -40,18 +46,28 @@ def _is_finite(tensor: Tensor | None) -> bool:
 
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
     """The positions of the gradients with a NaN or infinity. If there are none, this synchronises once."""
-    with compat.aside():
-        sums = [
-            values.sum(dtype=torch.float32 if values.element_size() < 4 else None)
-            for values in map(_values, gradients)
-            if values is not None
-        ]
-        device = next((total.device for total in sums if not total.is_cpu), None)
-        if not sums or (device and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return []
-        if torch.stack([total.to(device) for total in sums] if device else sums).isfinite().all():
-            return []
+    with compat.aside() if compat.has_dispatch_modes() else contextlib.nullcontext():
+        total = 0.0
+        on_devices = []
+        for gradient in gradients:
+            if type(gradient) is Tensor and gradient.dtype is torch.float32 and _is_ordinary(gradient):
+                total += gradient.sum().item()
+            elif (values := _values(gradient)) is not None:
+                if values.is_cuda and torch.cuda.is_current_stream_capturing():
+                    return []
+                part = values.detach().sum(dtype=torch.float32 if values.element_size() < 4 else None)
+                total += part.item() if part.is_cpu else 0
+                on_devices += [] if part.is_cpu else [part]
+        if on_devices:
+            total += torch.stack([part.to(on_devices[0].device) for part in on_devices]).sum().item()
+    if math.isfinite(total):
+        return []
+    with compat.aside():  # finite values can add up to infinity
         return [position for position, gradient in enumerate(gradients) if not _is_finite(gradient)]
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.requires_grad and not tensor.is_nested and bool(compat.storage_of(tensor))
 
 
 class NodeWatch:

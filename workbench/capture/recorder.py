@@ -28,10 +28,9 @@ class Recorder:
 
     def __init__(self) -> None:
         self._state = state = State()
-        self._writes = Writes(state)
         self._flow = Flow(state)
         self._backwards = Backwards(state)
-        self._mode = RecordingMode(state, self._writes, self._flow, self._tidy)
+        self._mode = RecordingMode(state, Writes(state), self._flow, self._tidy)
         self._patches: Patches | None = None
         self._thin_at = 0
 
@@ -81,7 +80,7 @@ class Recorder:
         for part in (state, self._flow, self._backwards):
             part.restart()
         self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
-        self._patches = Patches(state, self._mode, self._backwards, self._writes)
+        self._patches = Patches(state, self._mode, self._backwards)
         Recorder.running, state.active = self, True
         self._patches.install()
 
@@ -92,7 +91,12 @@ class Recorder:
             self._patches = None
         self._state.stacks.unmark(sys._getframe())
 
-    def trace(self, error: BaseException | None, variables: Mapping[str, Any] | None = None, since: tuple[int, int, int, int] | None = None) -> Trace:
+    def trace(
+        self,
+        error: BaseException | None,
+        variables: Mapping[str, Any] | None = None,
+        since: tuple[int, int, int, int] | None = None,
+    ) -> Trace:
         """What has been recorded, or what since a `position`. `variables` are those of the recorded function."""
         state, notes = self._state, self._state.log.notes
         try:

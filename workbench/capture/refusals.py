@@ -37,7 +37,9 @@ def log_refusal(
             names = tuple(dict.fromkeys((*own[:1], *scopes.of_storage(storage))))
             has_graph = any(other is not tensor and other.requires_grad for other in tensors)
             layout, made = state.log.layout(tensor), _made_at(state, tensor)
-            refusals.append(Refusal(time, place.site, name, reason, names, layout, storage, made, has_graph, not targets))
+            refusals.append(
+                Refusal(time, place.site, name, reason, names, layout, storage, made, has_graph, not targets)
+            )
             state.log.pinned.add(time)
             return
 

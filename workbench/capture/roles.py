@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Role(Enum):
+    __hash__ = object.__hash__  # that of Enum is written in Python, and roles are looked up for every call
+
     QUIET = auto()  # makes no node and writes nothing
     GRAD = auto()  # reads `.grad`: quiet for a parameter, but it may warn for other tensors
     PURE = auto()  # writes only through `out=`
@@ -34,7 +36,9 @@ _BY_NAME = {
     Role.UNSAFE_VIEW: r"unsafe_(chunk|split\w*)",
     Role.UNVERSIONED_WRITE: r"apply_|map2?_|_fused_\w+_",
     Role.WRITE: r"\w*[^_]_(\.\w+)?|__setitem__|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)__",
-    Role.PURE: r"pow|__r?pow__|__r(sub|div|truediv)__",
+    # Python functions that are called so often that it pays to know that they write only when asked to.
+    Role.PURE: r"pow|__r?pow__|__r(sub|div|truediv)__|\w+_loss|cross_entropy|\w*softmax|(layer|group|rms)_norm|"
+    r"multi_head_attention_forward|einsum|split|unflatten",
 }
 _BY_ATTRIBUTE = {
     ("__get__", "data"): Role.DATA,
@@ -42,6 +46,7 @@ _BY_ATTRIBUTE = {
     ("__get__", "grad"): Role.GRAD,
     **{("__get__", view): Role.PURE for view in ("T", "H", "mT", "mH", "real", "imag")},
 }
+_TORCH_OWN = ("torch.nn.functional", "torch.functional", "torch._tensor")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -59,5 +64,9 @@ def _classify(func: Any) -> Role:
         return _BY_ATTRIBUTE.get((name, getattr(func.__self__, "__name__", "")), Role.QUIET)
     for role, pattern in _BY_NAME.items():
         if re.fullmatch(pattern, name.partition(".")[0]):
+            if role is Role.PURE and not str(getattr(func, "__module__", None) or "torch._tensor").startswith(
+                _TORCH_OWN
+            ):
+                break
             return Role.PURE if role is Role.NORM and isinstance(func, _BUILT_IN) else role
     return Role.PURE if isinstance(func, _BUILT_IN) else Role.UNKNOWN

@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from workbench.capture import compat
 from workbench.capture.compat import Node
 
+_PLAIN = {Tensor, Parameter}
 _NUMBERS = {int, float, bool, type(None)}
 
 
@@ -57,7 +59,9 @@ def tensors_in(value: Any, depth: int = 2) -> list[Tensor]:
     found: list[Tensor] = []
     if depth and (kind is dict or issubclass(kind, (tuple, list))):
         for part in value.values() if kind is dict else value:
-            if type(part) not in _NUMBERS:
+            if type(part) in _PLAIN:
+                found.append(part)
+            elif type(part) not in _NUMBERS:
                 found += tensors_in(part, depth - 1)
     return found
 

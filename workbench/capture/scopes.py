@@ -19,7 +19,9 @@ _MOST_NAMES = 6
 class Scopes:
     """Searches on first use. Do not keep one: it holds frames and tensors."""
 
-    def __init__(self, outer: list[Mapping[str, Any]], place: Place | None = None, frame: FrameType | None = None) -> None:
+    def __init__(
+        self, outer: list[Mapping[str, Any]], place: Place | None = None, frame: FrameType | None = None
+    ) -> None:
         self._outer = outer
         self._stack = list(live_frames(place, frame))[::-1] if place and frame else []
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import Parameter
 
-from workbench.capture import compat, formulas
+from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad, Node
 from workbench.capture.frontier import Frontier
 from workbench.capture.hidden import HiddenSaves
@@ -77,7 +77,7 @@ class SilentWrites:
     def _pending_of(self, node: Node, this: int) -> Iterator[Pending]:
         for slot, _, tensor, route in saves_of(node):
             storage = compat.storage_of(tensor)
-            if storage and (geometry := geometry_of(tensor)) and formulas.readers(node, slot):
+            if storage and (geometry := geometry_of(tensor)):
                 pending = Pending(this, slot, route, storage, geometry, self._log.layout(tensor), tensor._cdata)
                 if self.is_exposed(tensor):
                     self._expose(self._watch(pending, tensor, {}), storage, self._nodes.site_of(this))
@@ -112,7 +112,9 @@ class SilentWrites:
         written = geometry_of(tensor) if waiting else None
         if not waiting or not written:
             return []
-        return [pending for pending in waiting if (pending.route or not versioned) and pending.geometry.overlaps(written)]
+        return [
+            pending for pending in waiting if (pending.route or not versioned) and pending.geometry.overlaps(written)
+        ]
 
     def before_write(self, tensor: Tensor, storage: int, versioned: bool, operands: list[Tensor]) -> list[Watch]:
         """Copy the saved memory that a write is about to touch. `versioned` means that it surely moves the version."""
@@ -123,7 +125,7 @@ class SilentWrites:
         at_risk = self._at_risk(tensor, storage, versioned and not self.unsafe_views)
         return list(dict.fromkeys(self._watch(pending, tensor, shared) for pending in at_risk))
 
-    def after_step(self, stepped: list[tuple[Tensor, bool]], change: Change) -> None:
+    def after_step(self, stepped: list[tuple[Tensor, bool]], time: int, site: int, name: str) -> None:
         """An optimizer has written to these parameters, each with or without moving its version."""
         if not self.unchecked_saves and all(versioned for _, versioned in stepped):
             return
@@ -134,7 +136,7 @@ class SilentWrites:
             for watch in {self._watch(pending, tensor, shared, copy=False) for pending in at_risk}:
                 watch.assumed = True
                 watch.poll()
-                watch.note(change, "fused")
+                watch.note(Change(time, site, name), "fused")
 
     def before_replacing(self, tensor: Tensor) -> list[Pending]:
         """`tensor.data = ...` changes the saves of this very tensor, while views of it keep the old memory."""

@@ -13,7 +13,10 @@ from workbench.capture import compat
 from workbench.trace.records import Source
 
 OUR_FOLDER = str(Path(__file__).parent.parent)
-_INSTALLED = (*(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib", "scripts")), *site.getsitepackages())
+_INSTALLED = (
+    *(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib", "scripts")),
+    *site.getsitepackages(),
+)
 
 STAND_IN = "<recorded call>"
 """The name of the frames that `stacks.stand_in_for` makes."""

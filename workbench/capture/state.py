@@ -3,7 +3,7 @@
 import threading
 import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -62,6 +62,17 @@ class State:
         self.lines.stop()
         self.log.gap(Gap("fault", traceback.format_exc()))
 
+    def guarded(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Run a step of our own, so that an error in it cannot reach the user."""
+        if not self.active:
+            return None
+        try:
+            with compat.unobserved():
+                return step(*args)
+        except Exception:
+            self.fault()
+            return None
+
     def at_home(self) -> bool:
         return threading.get_ident() == self.log.thread
 
@@ -74,12 +85,12 @@ class State:
         self.account_for_nodes(frame)
         return self.loops.visit(frame)
 
-    def account_for_nodes(self, frame: FrameType | None = None) -> None:
+    def account_for_nodes(self, frame: FrameType | None = None, site: int = NONE) -> None:
         """Give sites to the nodes that were made without a call that we saw."""
         end = compat.next_sequence_nr()
-        if not self.at_home() or end <= self.nodes.base + len(self.nodes.sites):
+        if end <= self.nodes.base + len(self.nodes.sites) or not self.at_home():
             return
-        unannounced = self.opaque_sites[-1] if self.opaque_sites else NONE
+        unannounced = self.opaque_sites[-1] if self.opaque_sites else site
         # `Function.apply` makes its node and then runs `forward`, whose first call to torch is what gives it away.
         applied = frame and self.stacks.locate(frame, mark=False).caller_of("function.py", "apply")
         if applied:

@@ -32,7 +32,7 @@ def thin(state: State, ongoing: bool) -> None:
     alive, storages = _living(state)
     tables = {name: state.nodes.table() if name == "nodes" else log.table(name) for name in log.rows}
     nodes = tables["nodes"]
-    cuts = [tables[name]["time"][:: _LONGEST_STRETCH] for name in ("nodes", "writes", "turns")]
+    cuts = [tables[name]["time"][::_LONGEST_STRETCH] for name in ("nodes", "writes", "turns")]
     starts = np.unique(np.concatenate([[0], tables["backwards"]["time"], *cuts]))
 
     def stretch(times: Rows) -> Ints:

@@ -17,14 +17,11 @@ _MOST_PLAIN_LEAVES = 1_000
 
 
 def _references_when_unheld() -> int:
-    """What `is_held` counts for a leaf that only its graph holds, which depends on the versions of torch and Python."""
+    """What `held_leaf` counts for a leaf that only its graph holds, which depends on the versions of torch and Python."""
     with torch.inference_mode(False), torch.enable_grad(), compat.unobserved():
         edge = torch.autograd.graph.get_gradient_edge(torch.empty((), requires_grad=True, device="cpu"))
-    return _references(edge.node)
-
-
-def _references(accumulator: compat.Node) -> int:
-    return sys.getrefcount(accumulator.variable)
+    leaf = edge.node.variable  # type: ignore[attr-defined]
+    return sys.getrefcount(leaf)
 
 
 class Weights:
@@ -39,9 +36,10 @@ class Weights:
         self.versions: list[int] = []
         self.unnamed = False
 
-    def is_held(self, accumulator: compat.Node) -> bool:
-        """Whether the program can still reach this leaf, and so its gradient."""
-        return _references(accumulator) > self._unheld
+    def held_leaf(self, accumulator: compat.Node) -> Tensor | None:
+        """A node's leaf, if the program can still reach it, and so its gradient."""
+        leaf = accumulator.variable
+        return leaf if sys.getrefcount(leaf) > self._unheld else None
 
     def find(self, tensor: Tensor, storage: int) -> int:
         """The weight that a tensor is, or is a view of."""
@@ -57,10 +55,10 @@ class Weights:
 
     def add(self, leaf: Tensor) -> int:
         storage = compat.storage_of(leaf)
-        if not storage or leaf.is_nested:
-            return NONE
-        key = (storage, leaf.storage_offset())
+        key = (storage, leaf.storage_offset() if storage else 0)
         if key not in self._index:
+            if not storage or leaf.is_nested:
+                return NONE
             parameter = isinstance(leaf, Parameter)
             self._plain += not parameter
             if not parameter and self._plain > _MOST_PLAIN_LEAVES:

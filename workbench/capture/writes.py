@@ -1,4 +1,4 @@
-"""Logs writes: by in-place calls, by optimizers, and by the ways round the version counter."""
+"""Logs writes: by in-place calls, and by the ways round the version counter."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from workbench.capture.state import State
 from workbench.trace.records import Change, Route
 from workbench.trace.tables import NONE, Wrote
 
-_VIEW, _UNVERSIONED, _STEP, _TRACKED = map(int, (Wrote.VIEW, Wrote.UNVERSIONED, Wrote.STEP, Wrote.TRACKED))
+_VIEW, _UNVERSIONED, _TRACKED = map(int, (Wrote.VIEW, Wrote.UNVERSIONED, Wrote.TRACKED))
 
 
 class Target(NamedTuple):
@@ -70,12 +70,14 @@ class Writes:
         attempt.targets = [Target(tensor, compat.storage_of(tensor), compat.version_of(tensor)) for tensor in suspects]
         for tensor, storage, _ in attempt.targets if named else ():
             if storage:
-                aliased = not tensor.requires_grad and compat.has_other_aliases(tensor, storage)
+                aliased = not tensor.requires_grad and compat.has_other_aliases(tensor)
                 versioned = not (aliased or attempt.unversioned)
                 if not versioned or state.silent.unchecked_saves or state.silent.unsafe_views:
                     attempt.watches += state.silent.before_write(tensor, storage, versioned, tensors_in(args))
         if len(named) == 1 and torch.is_grad_enabled() and "out" not in kwargs:
-            if attempt.name == "__setitem__" or (named[0]._is_view() and any(t.requires_grad for t in tensors_in(args))):
+            if attempt.name == "__setitem__" or (
+                named[0]._is_view() and any(t.requires_grad for t in tensors_in(args))
+            ):
                 attempt.hidden = state.hidden.slots_of_write(func, args, kwargs)
         return attempt
 
@@ -119,23 +121,6 @@ class Writes:
         row = (time, time, 1, site, state.log.word(attempt.name), storage, weight, before, after, flags, made)
         state.log.rows["writes"].extend(row)
         state.log.notes.write_count += 1
-
-    def before_step(self, name: str, parameters: list[Tensor]) -> Attempt:
-        state = self._state
-        attempt = Attempt(name, state.log.now(), [Target(p, compat.storage_of(p), p._version) for p in parameters])
-        for tensor, storage, _ in attempt.targets:
-            if storage not in state.weights.storages or state.probes.values:
-                state.probes.measure(tensor, NONE, state.weights.add(tensor), attempt.time)
-        return attempt
-
-    def after_step(self, attempt: Attempt, site: int, moves_values: bool) -> None:
-        stepped = []
-        for target in attempt.targets:
-            after = target.tensor._version
-            stepped.append((target.tensor, after != target.version))
-            self._log(attempt, target, after, site, _STEP | _UNVERSIONED * (after == target.version), 0)
-        if moves_values:
-            self._state.silent.after_step(stepped, Change(attempt.time, site, attempt.name))
 
     def replace_data(self, tensor: Tensor, place: Place) -> "partial[None]":
         """Call before `tensor.data = ...`, and call the result after it."""

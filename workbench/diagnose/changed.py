@@ -75,10 +75,16 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict], writes: _Write
     fault.writes = by_line(trace, writes.of(lead))
     fault.names, fault.name_is_from_source = names_of(run, program, lead, saves[0].site, fault.writes[0])
     others = (run.weight_names([conflict.weight]) or conflict.names for conflict in conflicts)
-    fault.other_names = [name for name in dict.fromkeys(names[0] for names in others if names) if name not in fault.names]
+    fault.other_names = [
+        name for name in dict.fromkeys(names[0] for names in others if names) if name not in fault.names
+    ]
     own = [conflict for conflict in conflicts if conflict.backward == backward]
     fault.carry = find_carry(run, program, [conflict.node for conflict in own], backward)
-    if fault.carry and fault.writes[0].flags & Wrote.TRACKED and fault.carry.loop not in trace.loops_at(fault.backward.site):
+    if (
+        fault.carry
+        and fault.writes[0].flags & Wrote.TRACKED
+        and fault.carry.loop not in trace.loops_at(fault.backward.site)
+    ):
         fault.carry = None  # the whole loop is a part of this backward's forward pass
     fault.cause = fault.carry.cause if fault.carry else _cause(run, lead, fault.writes[0])
     if lead.kind == "silent":

@@ -18,14 +18,17 @@ CarryCause = Literal[
     "early",  # computed for the next iteration, before this one's step
     "deferred",  # its backward waits while later iterations change the weights
 ]
-Cause = CarryCause | Literal[
-    "step",  # weights change between a forward and its backward
-    "forward",  # the write is part of the forward pass
-    "buffer",  # an input or a buffer is filled again
-    "backward",  # the write is inside a backward
-    "shared",  # two backwards go through the same nodes
-    "unknown",
-]
+Cause = (
+    CarryCause
+    | Literal[
+        "step",  # weights change between a forward and its backward
+        "forward",  # the write is part of the forward pass
+        "buffer",  # an input or a buffer is filled again
+        "backward",  # the write is inside a backward
+        "shared",  # two backwards go through the same nodes
+        "unknown",
+    ]
+)
 
 
 @dataclass

@@ -44,7 +44,12 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict]) -> Fault:
     if fault.carry:
         fault.names = [fault.carry.name] * bool(fault.carry.name)
     else:
-        held = (holder for census in run.notes.censuses for node, holder in census.holders if fault.entry and node == fault.entry[1])
+        held = (
+            holder
+            for census in run.notes.censuses
+            for node, holder in census.holders
+            if fault.entry and node == fault.entry[1]
+        )
         fault.names = list(dict.fromkeys(holder.name for holder in held))
     return fault
 

@@ -118,7 +118,9 @@ def _repeats_weights(run: Run, loop: int, made: Ints, numbers: Ints) -> bool:
     if loop in run.iterations.training_loops:
         return True
     edges = run.trace.edges[np.isin(run.trace.edges["time"], made) & (run.trace.edges["input"] < 0)]
-    uses = {(leaf, int(numbers[made.searchsorted(node)])) for node, leaf in edges.tolist() if weight_of(leaf) is not None}
+    uses = {
+        (leaf, int(numbers[made.searchsorted(node)])) for node, leaf in edges.tolist() if weight_of(leaf) is not None
+    }
     return not uses or len({leaf for leaf, _ in uses}) < len(uses)
 
 

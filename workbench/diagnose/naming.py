@@ -54,6 +54,11 @@ def _saved_as(program: Program, conflict: Conflict, site: int) -> list[str]:
     if conflict.slot.startswith("ctx."):
         return [conflict.slot]
     spot = program.innermost(site)
-    if spot and conflict.slot == "result" and isinstance(spot.statement, ast.Assign) and spot.statement.value is spot.node:
+    if (
+        spot
+        and conflict.slot == "result"
+        and isinstance(spot.statement, ast.Assign)
+        and spot.statement.value is spot.node
+    ):
         return [spot.code.text(spot.statement.targets[0])]
     return []

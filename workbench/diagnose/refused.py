@@ -20,7 +20,9 @@ def find(run: Run, program: Program) -> Iterator[Fault]:
             earlier = between(run.trace.writes, 0, refusal.time)
             earlier = earlier[earlier["storage"] == refusal.storage][-1:]
             fault.backward = fault.writes[0]
-            fault.writes = [Event(int(row["site"]), int(row["time"]), call=run.trace.word(row["call"])) for row in earlier]
+            fault.writes = [
+                Event(int(row["site"]), int(row["time"]), call=run.trace.word(row["call"])) for row in earlier
+            ]
         if refusal.made != NONE:
             fault.saved = Event(refusal.made, refusal.time)
         elif found := definition(program, refusal):

@@ -1,36 +1,24 @@
 """Puts a report into a cell's output: first the card and a still picture, which last, then the explorer."""
 
 import threading
+import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from workbench.render.card import Answer
+from workbench.explorer.shown import Shown
 from workbench.render.text import as_text
 from workbench.render.wording.summary import progress
-from workbench.repair.edits import Repair
-from workbench.trace.records import Source
-from workbench.trial.plan import Plan
 
 if TYPE_CHECKING:
     from workbench.explorer.widget import Explorer
-    from workbench.render.scene import Scene
 
 _SECONDS_BETWEEN_UPDATES = 2.0
 _MOST_EXPLORERS = 20
 """Each keeps its trace, so the oldest are closed and leave their still picture."""
 
 _explorers: "OrderedDict[object, Explorer]" = OrderedDict()
-
-
-class Shown(NamedTuple):
-    answer: Answer
-    scene: "Callable[[], Scene]"
-    sources: Sequence[Source]
-    repairs: Sequence[Sequence[Repair]]
-    plan: Callable[[int, int], Plan] | None
-    """Given the numbers of a finding and a repair. None if there is no program to replay."""
 
 
 class Outputs:
@@ -101,15 +89,15 @@ class Outputs:
             print(text)
             return
         from workbench.explorer.widget import Explorer
-        from workbench.render import html
+        from workbench.render import html, picture
 
-        still = html.cards(shown.answer)
+        still, key = html.cards(shown.answer), uuid.uuid4().hex
         try:
-            scene = shown.scene().overview()
-            still += html.picture(scene, scene["key"])
+            scene = shown.scene(picture.MOST_SLOTS).grid()
+            still += html.picture(scene, key)
         finally:  # the answer does not depend on the picture
             self._put({"text/plain": text, "text/html": str(still)})
         if scene["cells"]:
             self._close_explorer()
-            explorer = _explorers[self._cell] = Explorer(shown, scene)
+            explorer = _explorers[self._cell] = Explorer(shown, key)
             self._put(explorer.bundle())

@@ -3,21 +3,19 @@
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets as widgets
 from markupsafe import Markup
 
 from workbench.errors import WorkbenchError
 from workbench.explorer.controls import Controls
+from workbench.explorer.shown import Shown
 from workbench.render.card import plain
 from workbench.render.wording import trials
 from workbench.repair.edits import apply
 from workbench.trial.plan import Plan
 from workbench.trial.verdict import TIME_LIMIT, run_trial
-
-if TYPE_CHECKING:
-    from workbench.explorer.outputs import Shown
 
 _TEXT = Markup('<div class="awb awb-trial tex2jax_ignore mathjax_ignore" role="status"><pre>{}</pre></div>')
 
@@ -25,7 +23,7 @@ _TEXT = Markup('<div class="awb awb-trial tex2jax_ignore mathjax_ignore" role="s
 class RepairBar:
     """The button for a trial first lists what it would replay, since that may have side effects, and runs on a second press."""
 
-    def __init__(self, controls: Controls, shown: "Shown", insert: Callable[[list[str]], None]) -> None:
+    def __init__(self, controls: Controls, shown: Shown, insert: Callable[[list[str]], None]) -> None:
         self._shown = shown
         self._insert = insert
         self._plan: Plan | None = None
@@ -60,7 +58,9 @@ class RepairBar:
             self.stop()
         elif self._plan:
             self._running, self._try.description = threading.Event(), "Stop"
-            threading.Thread(target=copy_context().run, args=(self._run, self._plan, self._running), daemon=True).start()
+            threading.Thread(
+                target=copy_context().run, args=(self._run, self._plan, self._running), daemon=True
+            ).start()
         else:
             try:
                 self._plan = plan = self._shown.plan(*self._choice.value)
@@ -82,12 +82,14 @@ class RepairBar:
 
     def _insert_cells(self) -> None:
         finding, repair = self._choice.value
-        edits, sources = self._shown.repairs[finding][repair].edits(), self._shown.sources
+        edits, sources = self._shown.repairs[finding][repair].edits(), self._shown.run.notes.sources
         edited = sorted({edit.source for edit in edits}, key=lambda index: sources[index].cell or 0)
         if files := [sources[index].name for index in edited if sources[index].cell is None]:
             self._say(trials.edits_a_file(files[0]))
         else:
-            self._insert([apply(sources[i].text, [edit for edit in edits if edit.source == i]).rstrip("\n") for i in edited])
+            self._insert(
+                [apply(sources[i].text, [edit for edit in edits if edit.source == i]).rstrip("\n") for i in edited]
+            )
 
     def inserted(self, how: str) -> None:
         self._say(trials.INSERTED.get(how, ""))

@@ -73,10 +73,10 @@ function render({ model, el }) {
     if (message.jump) explorer?.showFinding(0, explorer.scene.findings[0].changed);
     if (message.insert) model.send({ inserted: await insertCells(el, message.insert) });
   });
-  plotlyFor(model).then((plotly) => {
+  Promise.all([plotlyFor(model), ask(model, { ask: "scene" })]).then(([plotly, scene]) => {
     if (closed) return;
     const operations = (cell, page) => ask(model, { ask: "operations", cell, page });
-    explorer = new Explorer(el, JSON.parse(model.get("scene")), { plotly, onIteration, operations });
+    explorer = new Explorer(el, JSON.parse(new TextDecoder().decode(scene)), { key: model.get("key"), plotly, onIteration, operations });
     if (iterationOfMoment(explorer.scene, explorer.view.moment) === model.get("iteration")) explorer.update({});
     else explorer.showIteration(model.get("iteration"));
   });

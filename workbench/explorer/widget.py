@@ -5,21 +5,22 @@ once, and the slider is linked to the view there, so stepping works even while t
 """
 
 import gzip
-import json
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import anywidget
 import ipywidgets as widgets
+import msgspec
 import traitlets
 
 from workbench.explorer.controls import Controls
 from workbench.explorer.repair_bar import RepairBar
+from workbench.explorer.shown import Shown
 from workbench.render import html
 
 if TYPE_CHECKING:
-    from workbench.explorer.outputs import Shown
+    from workbench.render.scene import Scene
 
 _PLAY_INTERVAL_MS = 500
 
@@ -32,29 +33,49 @@ def _packed_plotly() -> bytes:
 class View(anywidget.AnyWidget):
     _esm = html.view_script() + (resources.files("workbench.explorer") / "widget.js").read_text(encoding="utf-8")
     _css = html.asset("card.css") + html.asset("explorer.css")
-    scene = traitlets.Unicode().tag(sync=True)
+    key = traitlets.Unicode().tag(sync=True)
+    """That of the still picture, which the view hides once it has painted."""
     iteration = traitlets.Int().tag(sync=True)
 
 
 class Explorer:
-    def __init__(self, shown: "Shown", scene: dict[str, Any]) -> None:
-        self._scene = shown.scene()
-        self._controls = controls = Controls()
+    """The scene and the controls are made when a browser first asks, which spares a cell that nobody is looking at."""
+
+    def __init__(self, shown: Shown, key: str) -> None:
+        self._shown = shown
+        self._controls = Controls()
+        self._repairs: RepairBar | None = None
+        self._view = self._controls.add(View, key=key)
+        self._view.on_msg(self._answer)
+        self._box = self._controls.add(widgets.VBox, children=[self._view])
+
+    @cached_property
+    def _scene(self) -> "Scene":
+        return self._shown.scene()
+
+    @cached_property
+    def _overview(self) -> bytes:
+        scene = self._scene.overview()
+        self._add_controls(scene)
+        return msgspec.json.encode(scene)
+
+    def _add_controls(self, scene: dict[str, Any]) -> None:
+        controls, view = self._controls, self._view
         numbers = [number for column in scene["columns"] for number in column["range"] or ()]
         opening = scene["moments"][scene["findings"][0]["moment"] if scene["findings"] else -1][0]
         ranges = [column["range"] for column in scene["columns"][: opening + 1] if column["range"]]
-        iteration = ranges[-1][0] if ranges else min(numbers, default=0)
-        self._view = controls.add(View, scene=json.dumps(scene, separators=(",", ":")), iteration=iteration)
-        self._view.on_msg(self._answer)
-        stepper = self._stepper(numbers[0], numbers[-1], iteration) if len(set(numbers)) > 1 else []
+        view.iteration = ranges[-1][0] if ranges else min(numbers, default=0)
+        stepper = self._stepper(numbers[0], numbers[-1], view.iteration) if len(set(numbers)) > 1 else []
         if scene["findings"]:
-            stepper.append(controls.button("Jump to the first conflict", lambda: self._view.send({"jump": True})))
-        self._repairs = RepairBar(controls, shown, lambda texts: self._view.send({"insert": texts}))
-        self._box = controls.add(widgets.VBox, children=[*self._repairs.rows, controls.row(stepper), self._view])
+            stepper.append(controls.button("Jump to the first conflict", lambda: view.send({"jump": True})))
+        self._repairs = RepairBar(controls, self._shown, lambda texts: view.send({"insert": texts}))
+        self._box.children = [*self._repairs.rows, controls.row(stepper), view]
 
     def _stepper(self, first: int, last: int, value: int) -> list[Any]:
         controls, bounds = self._controls, {"min": first, "max": last, "value": value}
-        slider = controls.add(widgets.IntSlider, description="Iteration", layout=widgets.Layout(flex="1 1 240px"), **bounds)
+        slider = controls.add(
+            widgets.IntSlider, description="Iteration", layout=widgets.Layout(flex="1 1 240px"), **bounds
+        )
         play = controls.add(widgets.Play, interval=_PLAY_INTERVAL_MS, show_repeat=False, **bounds)
         controls.link((slider, "value"), (self._view, "iteration"))
         controls.link((slider, "value"), (play, "value"))
@@ -68,9 +89,11 @@ class Explorer:
     def _answer(self, view: View, message: dict[str, Any], buffers: object) -> None:
         if message.get("ask") == "plotly":
             view.send({"id": message["id"]}, [_packed_plotly()])
+        elif message.get("ask") == "scene":
+            view.send({"id": message["id"]}, [self._overview])
         elif message.get("ask") == "operations":
             view.send({"id": message["id"], "answer": self._scene.operations(message["cell"], message["page"])})
-        elif "inserted" in message:
+        elif "inserted" in message and self._repairs:
             self._repairs.inserted(message["inserted"])
 
     def bundle(self) -> dict[str, Any]:
@@ -78,5 +101,6 @@ class Explorer:
         return {"text/plain": "", "application/vnd.jupyter.widget-view+json": view}
 
     def close(self) -> None:
-        self._repairs.stop()
+        if self._repairs:
+            self._repairs.stop()
         self._controls.close()

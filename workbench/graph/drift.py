@@ -59,7 +59,9 @@ def weight_series(grid: Grid) -> list[WeightSeries]:
         held = saved.get(members[0], np.full(len(version), NEVER)).tolist()
         for name, group in _by_module(grid, members, max(_MOST_GROUPS // len(alike), 1)).items():
             moved = _moved(grid, np.isin(trace.movements["weight"], group))
-            series.append(WeightSeries(name, run.weight_names(group), version, [None if v == NEVER else v for v in held], moved))
+            series.append(
+                WeightSeries(name, run.weight_names(group), version, [None if v == NEVER else v for v in held], moved)
+            )
     return series[: 4 * _MOST_GROUPS]
 
 
@@ -79,7 +81,9 @@ def _saved_by_live_graphs(grid: Grid) -> dict[int, Rows]:
     versions, timeline = grid.versions, grid.timeline
     saves = versions.saves
     first = timeline.column_of(saves["time"])
-    last = np.where(versions.freed < NEVER, timeline.column_of(versions.freed) - 1, timeline.column_of(versions.alive_until))
+    last = np.where(
+        versions.freed < NEVER, timeline.column_of(versions.freed) - 1, timeline.column_of(versions.alive_until)
+    )
     live = (saves["weight"] != NONE) & (last >= first) & grid.index_of(saves["time"])[1]
     found: dict[int, Rows] = defaultdict(lambda: np.full(len(timeline.columns), NEVER))
     spans = np.unique(np.stack([saves["weight"], first, last, versions.saved])[:, live], axis=1)
@@ -102,28 +106,41 @@ def oldest_reached(grid: Grid) -> Values:
     ages: Values = [None] * len(grid.timeline.columns)
     rows = grid.run.trace.backwards
     rows = rows[(rows["time"] >= grid.run.notes.start) & (rows["oldest"] < NEVER)]
-    for column, age in zip(grid.timeline.column_of(rows["time"]).tolist(), _ages(grid, rows["oldest"], rows["time"]).tolist(), strict=True):
+    for column, age in zip(
+        grid.timeline.column_of(rows["time"]).tolist(), _ages(grid, rows["oldest"], rows["time"]).tolist(), strict=True
+    ):
         ages[column] = max(age, ages[column] or 0)
     return ages
 
 
 def _ages(grid: Grid, made: Rows, now: Rows) -> Rows:
     iterations = grid.run.iterations
-    numbers = np.append(iterations.numbers[:1], iterations.numbers) if len(iterations.numbers) else np.zeros(1, np.int64)
-    return numbers[iterations.starts.searchsorted(now, "right")] - numbers[iterations.starts.searchsorted(made, "right")]
+    numbers = (
+        np.append(iterations.numbers[:1], iterations.numbers) if len(iterations.numbers) else np.zeros(1, np.int64)
+    )
+    return (
+        numbers[iterations.starts.searchsorted(now, "right")] - numbers[iterations.starts.searchsorted(made, "right")]
+    )
 
 
 def carried_series(grid: Grid) -> list[CarriedSeries]:
     trace, timeline = grid.run.trace, grid.timeline
     sightings: dict[str, dict[int, tuple[int, int, int | None]]] = defaultdict(dict)
     samples = trace.samples[trace.samples["time"] >= timeline.starts[0]]
-    for (time, label, node, version), column in zip(samples.tolist(), timeline.column_of(samples["time"]).tolist(), strict=True):
+    for (time, label, node, version), column in zip(
+        samples.tolist(), timeline.column_of(samples["time"]).tolist(), strict=True
+    ):
         sightings[trace.word(label)][column] = (time, node, version)
     watched = set(sightings)
     reads = trace.reads[(trace.reads["carrier"] != NONE) & (trace.reads["time"] >= trace.notes.start)]
     reads = reads[(_ages(grid, reads["made"], reads["time"]) > 0) | (reads["made"] < trace.notes.start)]
     names = [_name(carrier) for carrier in trace.notes.carriers]
-    spans = zip(reads.tolist(), timeline.column_of(reads["made"]).tolist(), timeline.column_of(reads["time"]).tolist(), strict=True)
+    spans = zip(
+        reads.tolist(),
+        timeline.column_of(reads["made"]).tolist(),
+        timeline.column_of(reads["time"]).tolist(),
+        strict=True,
+    )
     for (time, _, carrier, _, node, version), made_in, column in spans:
         if names[carrier] and names[carrier] not in watched:
             seen = sightings[names[carrier]]
@@ -143,7 +160,9 @@ def _series(grid: Grid, name: str, seen: dict[int, tuple[int, int, int | None]])
     series = CarriedSeries(name, [*empty], [*empty], [*empty], _moved(grid, trace.movements["label"] == label))
     pasts = _pasts(grid, [node for _, node, _ in seen.values() if node])
     times = np.array([time for time, _, _ in seen.values()]) + 1
-    now = {weight: grid.versions.weight_at(weight, times) for weight in {w for _, saved in pasts.values() for w in saved}}
+    now = {
+        weight: grid.versions.weight_at(weight, times) for weight in {w for _, saved in pasts.values() for w in saved}
+    }
     for index, (column, (time, node, version)) in enumerate(seen.items()):
         oldest, saved = pasts.get(node, (time, {}))
         series.version[column] = version

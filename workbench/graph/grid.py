@@ -25,7 +25,7 @@ OTHERS: Line = (-1, 1)
 class Grid:
     """`graph` has a node for each `row * columns + column`, and edges in the direction of the forward pass."""
 
-    def __init__(self, run: Run, important: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, run: Run, important: Sequence[tuple[int, int]], most_columns: int) -> None:
         """`important` are the sites and times of findings, which are never folded away."""
         trace = run.trace
         self.run = run
@@ -33,11 +33,13 @@ class Grid:
         self.node_ids = np.ascontiguousarray(self.nodes["time"])
         times = [time for _, time in important]
         earlier = min([*times, *self.node_ids[:1].tolist()], default=NEVER) < run.notes.start
-        self.timeline = Timeline(run, times, earlier)
+        self.timeline = Timeline(run, times, earlier, most_columns)
         self.versions = Versions(run)
         writes = trace.writes[(trace.writes["time"] >= run.notes.start) | np.isin(trace.writes["time"], times)]
         self._writes = writes[writes["site"] != NONE]
-        self._backwards = trace.backwards[(trace.backwards["time"] >= run.notes.start) | np.isin(trace.backwards["time"], times)]
+        self._backwards = trace.backwards[
+            (trace.backwards["time"] >= run.notes.start) | np.isin(trace.backwards["time"], times)
+        ]
         self.rows, self._row_of_site = self._find_rows({trace.line_at(site) for site, _ in important})
         self.cells = self.cell_of(self.nodes["site"], self.node_ids)
         self.changed, self.reached = self._node_states()
@@ -65,7 +67,9 @@ class Grid:
         times, at = np.concatenate([t["time"] for t in tables]), of_site[np.concatenate([t["site"] for t in tables])]
         counts = np.bincount(at, minlength=len(lines))
         events = set(of_site[np.concatenate([self._writes["site"], self._backwards["site"]])].tolist())
-        ranked = sorted(np.flatnonzero(counts).tolist(), key=lambda i: (lines[i] not in important, i not in events, -counts[i]))
+        ranked = sorted(
+            np.flatnonzero(counts).tolist(), key=lambda i: (lines[i] not in important, i not in events, -counts[i])
+        )
         kept = set(ranked[:MOST_ROWS])
         rows = [lines[index] for index in self._in_running_order(times, at, len(lines)) if index in kept]
         rows += [OTHERS] * (len(ranked) > MOST_ROWS)
@@ -107,20 +111,31 @@ class Grid:
         cells, inverse, counts = np.unique(self.cells, return_inverse=True, return_counts=True)
         freed = np.where(self.nodes["freed"] > 0, self.nodes["freed"], NEVER)
         columns = {"nodes": counts, "conflicts": np.bincount(inverse, self.reached < NEVER).astype(np.int64)}
-        for name, times in (("made", self.node_ids), ("changed", self.changed), ("reached", self.reached), ("freed", freed)):
+        for name, times in (
+            ("made", self.node_ids),
+            ("changed", self.changed),
+            ("reached", self.reached),
+            ("freed", freed),
+        ):
             earliest = np.full(len(cells), NEVER)
             np.minimum.at(earliest, inverse, times)
             columns[name] = moment(earliest)
         values = zip(*(column.tolist() for column in columns.values()), strict=True)
-        self.graph.add_nodes_from(zip(cells.tolist(), (dict(zip(columns, row, strict=True)) for row in values), strict=True))
+        self.graph.add_nodes_from(
+            zip(cells.tolist(), (dict(zip(columns, row, strict=True)) for row in values), strict=True)
+        )
         for name, rows, weights in (
             ("writes", self._writes, self._writes["count"]),
             ("backwards", self._backwards, None),
             ("failed", self._backwards[self._backwards["failed"] == 1], None),
         ):
-            cells, first, inverse = np.unique(self.cell_of(rows["site"], rows["time"]), return_index=True, return_inverse=True)
+            cells, first, inverse = np.unique(
+                self.cell_of(rows["site"], rows["time"]), return_index=True, return_inverse=True
+            )
             totals = np.bincount(inverse, weights).astype(np.int64)
-            for cell, total, made in zip(cells.tolist(), totals.tolist(), moment(rows["time"][first]).tolist(), strict=True):
+            for cell, total, made in zip(
+                cells.tolist(), totals.tolist(), moment(rows["time"][first]).tolist(), strict=True
+            ):
                 self.graph.add_node(cell)
                 data = self.graph.nodes[cell]
                 data[name], data["made"] = total, min(made, data.get("made", made))
@@ -133,7 +148,9 @@ class Grid:
         (users, known), (inputs, also_known) = self.index_of(edges["time"]), self.index_of(edges["input"])
         roots, rooted = self.index_of(backwards["root"])
         sources = np.concatenate([self.cells[inputs[known & also_known]], self.cells[roots[rooted]]])
-        targets = np.concatenate([self.cells[users[known & also_known]], self.cell_of(backwards["site"], backwards["time"])[rooted]])
+        targets = np.concatenate(
+            [self.cells[users[known & also_known]], self.cell_of(backwards["site"], backwards["time"])[rooted]]
+        )
         size = max(len(self.rows), 1) * len(self.timeline.columns)
         links = np.unique((sources * size + targets)[sources != targets])
         if len(links) > _MOST_LINKS:  # first to go are the shortcuts within one iteration
@@ -146,7 +163,9 @@ class Grid:
         """The cells on the ways from some cells to another."""
         if target not in self.graph:
             return sources
-        downstream = {cell for layer in nx.bfs_layers(self.graph, [s for s in sources if s in self.graph]) for cell in layer}
+        downstream = {
+            cell for layer in nx.bfs_layers(self.graph, [s for s in sources if s in self.graph]) for cell in layer
+        }
         return sources | {target} | (downstream & nx.ancestors(self.graph, target))
 
 

@@ -58,7 +58,7 @@ class Iterations:
         if first == len(counters) or counters["time"][first] >= end:
             return ""
         rows = counters[first : counters["time"].searchsorted(counters["time"][first], "right")].tolist()
-        named = ((self._trace.notes.loops[loop].counter, value) for _, loop, value in rows)
+        named = ((self._trace.notes.loops[loop].counter, value) for _, loop, value in reversed(rows))
         return ", ".join(f"{name} = {value}" for name, value in named if name != "_")
 
     def _find_main_loops(self) -> list[int]:

@@ -14,4 +14,6 @@ class Run:
 
     def weight_names(self, weights: list[int] | tuple[int, ...]) -> list[str]:
         """The names of those that have one, each once."""
-        return list(dict.fromkeys(name for weight in weights if weight >= 0 and (name := self.notes.weights[weight].name)))
+        return list(
+            dict.fromkeys(name for weight in weights if weight >= 0 and (name := self.notes.weights[weight].name))
+        )

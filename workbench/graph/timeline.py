@@ -8,7 +8,6 @@ import numpy as np
 from workbench.graph.run import Run
 from workbench.trace.tables import NEVER, Ints, Rows
 
-MOST_COLUMNS = 400
 _MOST_PHASES = 9
 
 Phase = Literal["forward", "backward", "step"]
@@ -23,7 +22,7 @@ class Column(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, run: Run, important: Iterable[int], has_earlier: bool) -> None:
+    def __init__(self, run: Run, important: Iterable[int], has_earlier: bool, most_columns: int) -> None:
         """The iterations of the `important` times get columns of their own, however long the run."""
         self._run = run
         trace, iterations, start = run.trace, run.iterations, run.notes.start
@@ -31,7 +30,7 @@ class Timeline:
         if len(iterations.starts):
             firsts = [rows["time"][rows["time"] >= start][:1] for rows in (trace.nodes, trace.backwards)]
             self.columns += [Column("before", start)] * bool((np.concatenate(firsts) < iterations.starts[0]).any())
-            self.columns += self._iteration_columns(list(important))
+            self.columns += self._iteration_columns(list(important), most_columns)
             self.columns += [Column("after", iterations.end)] * (iterations.end <= run.notes.end)
         else:
             self.columns.append(Column("whole", start))
@@ -40,19 +39,24 @@ class Timeline:
         self.moments: list[tuple[int, Phase]] = []
         self._moment_starts = self._find_moments()
 
-    def _iteration_columns(self, important: list[int]) -> list[Column]:
+    def _iteration_columns(self, important: list[int], most: int) -> list[Column]:
         starts, numbers = self._run.iterations.starts, self._run.iterations.numbers
         count = len(starts)
         begins = np.arange(count)
-        if count > MOST_COLUMNS:
-            share = MOST_COLUMNS // 4
-            own = starts.searchsorted(important[:share], "right") - 1
+        if count > most:
+            share = most // 4
+            own = starts.searchsorted(important[:100], "right") - 1
             spread = np.linspace(0, count - 1, share).astype(np.int64)
-            begins = np.unique(np.concatenate([begins[:share], begins[-share:], spread, own, own + 1]).clip(0, count - 1))
+            begins = np.unique(
+                np.concatenate([begins[:share], begins[-share:], spread, own, own + 1]).clip(0, count - 1)
+            )
         lasts = np.append(numbers[begins[1:]] - 1, numbers[-1])
         if not self._run.notes.thinned:  # numbers that are skipped belong to turns that never called torch
             lasts = numbers[np.append(begins[1:], count) - 1]
-        return [Column("iteration", *row) for row in zip(*(a.tolist() for a in (starts[begins], numbers[begins], lasts)), strict=True)]
+        return [
+            Column("iteration", *row)
+            for row in zip(*(a.tolist() for a in (starts[begins], numbers[begins], lasts)), strict=True)
+        ]
 
     def _find_moments(self) -> Ints:
         trace = self._run.trace
@@ -62,7 +66,9 @@ class Timeline:
         marks = np.concatenate([backwards, steps])
         resumed = np.append(trace.node_ids, NEVER)[trace.node_ids.searchsorted(marks)]
         times = np.concatenate([self.starts, backwards, steps, resumed[resumed <= roots.max(initial=0)]])
-        kinds = np.repeat([0, 1, 2, 0], [len(self.starts), len(backwards), len(steps), len(times) - len(marks) - len(self.starts)])
+        kinds = np.repeat(
+            [0, 1, 2, 0], [len(self.starts), len(backwards), len(steps), len(times) - len(marks) - len(self.starts)]
+        )
         order = np.argsort(times, kind="stable")
         order = order[times[order] >= self.starts[0]]
         times, kinds = times[order], kinds[order]
@@ -73,7 +79,9 @@ class Timeline:
         from_end = columns.searchsorted(columns, "right") - np.arange(len(times))
         shown = (position < _MOST_PHASES - 3) | (from_end <= 3)
         phases: tuple[Phase, ...] = ("forward", "backward", "step")
-        self.moments = [(column, phases[kind]) for column, kind in zip(columns[shown].tolist(), kinds[shown].tolist(), strict=True)]
+        self.moments = [
+            (column, phases[kind]) for column, kind in zip(columns[shown].tolist(), kinds[shown].tolist(), strict=True)
+        ]
         return times[shown]
 
     def column_of(self, times: Rows) -> Ints:

@@ -25,7 +25,12 @@ class Versions:
         self.freed = np.where(rows["freed"] > 0, rows["freed"], NEVER)
         self.alive_until = np.maximum(saves["seen"], self._last_seen_alive())
         known = (index < len(writes)) & (saves["time"] >= FIRST_TIME)
-        early = known & (found["time"] < saves["seen"]) & (found["before"] < saves["version"]) & (found["after"] <= saves["version"])
+        early = (
+            known
+            & (found["time"] < saves["seen"])
+            & (found["before"] < saves["version"])
+            & (found["after"] <= saves["version"])
+        )
         self.saved = np.where(early, found["before"], saves["version"])
         changed = known & (found["time"] < self.freed) & (found["after"] > self.saved)
         changed &= (saves["weight"] != NONE) | (found["time"] < self.alive_until)
@@ -73,6 +78,8 @@ class Versions:
     def weights_saved_by(self) -> dict[int, dict[int, int]]:
         found: dict[int, dict[int, int]] = {}
         mask = self.saves["weight"] != NONE
-        for (node, weight), version in zip(self.saves[mask][["time", "weight"]].tolist(), self.saved[mask].tolist(), strict=True):
+        for (node, weight), version in zip(
+            self.saves[mask][["time", "weight"]].tolist(), self.saved[mask].tolist(), strict=True
+        ):
             found.setdefault(node, {})[weight] = version
         return found

@@ -72,7 +72,7 @@ def page(answer: Answer, scene: dict[str, Any]) -> str:
     data = json.dumps(scene, separators=(",", ":")).replace("<", "\\u003c")
     return _template("page.html").render(
         cards=cards(answer),
-        picture=picture(scene, scene["key"]),
+        picture=picture(scene, "page"),
         style=Markup(asset("explorer.css")),
         scene=Markup(data),
         plotly=Markup(plotly_script().replace("</script", "<\\/script")),

@@ -4,7 +4,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-_MOST_SLOTS = 16
+MOST_SLOTS = 16
 _LEFT, _TOP, _ROW, _SLOT = 390, 44, 24, 44
 _WIDEST_CODE = 42
 _RANK = ["reached", "failed", "changed", "fine", "freed", "write", "backward"]
@@ -22,14 +22,17 @@ _LEGEND = {
 def _state(cell: Json, end: int) -> str:
     if "nodes" not in cell:
         return "failed" if "failed" in cell else "backward" if "backwards" in cell else "write"
-    return next((state for state in ("reached", "changed", "freed") if cell[state] < end), "failed" if "failed" in cell else "fine")
+    return next(
+        (state for state in ("reached", "changed", "freed") if cell[state] < end),
+        "failed" if "failed" in cell else "fine",
+    )
 
 
 def _slots(scene: Json) -> list[list[int]]:
     """The columns that share each place in the picture."""
     count = len(scene["columns"])
     wanted = [*(scene["findings"][0]["columns"] if scene["findings"] else ()), 0, count - 1, 1, 2, count - 2]
-    own = set(range(count)) if count <= _MOST_SLOTS else set(wanted)
+    own = set(range(count)) if count <= MOST_SLOTS else set(wanted)
     own |= {index for index, column in enumerate(scene["columns"]) if not column["range"]}
     slots: list[list[int]] = []
     for column in range(count):

@@ -1,7 +1,5 @@
 """What the explorer shows, as data for the browser. Times become moments: positions in the list that one steps through."""
 
-import dataclasses
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,27 +24,33 @@ _OFFLINE_NODES = 4_000
 
 
 class Scene:
-    def __init__(self, run: Run, faults: Sequence[Fault], answer: Answer) -> None:
+    def __init__(self, run: Run, faults: Sequence[Fault], answer: Answer, most_columns: int) -> None:
         self._run = run
         self._phrases = Phrases(run)
         self._faults = list(zip(faults[:MOST_CARDS], answer.cards, strict=False))
-        self._grid = Grid(run, [event for fault, _ in self._faults for event in _events(run, fault)])
+        self._grid = Grid(run, [event for fault, _ in self._faults for event in _events(run, fault)], most_columns)
         self._width = len(self._grid.timeline.columns)
 
-    def overview(self) -> Json:
+    def grid(self) -> Json:
+        """All that the still picture needs."""
         grid, timeline = self._grid, self._grid.timeline
         return {
-            "key": uuid.uuid4().hex,
-            "columns": [self._column(column, int(end)) for column, end in zip(timeline.columns, timeline.ends, strict=True)],
+            "columns": [
+                self._column(column, int(end)) for column, end in zip(timeline.columns, timeline.ends, strict=True)
+            ],
             "moments": timeline.moments,
             "rows": self._rows(),
             "cells": {str(cell): data for cell, data in grid.graph.nodes(data=True)},
             "links": list(grid.graph.edges),
             "findings": [self._finding(fault, card) for fault, card in self._faults],
+        }
+
+    def overview(self) -> Json:
+        grid = self._grid
+        return self.grid() | {
             "weights": [vars(series) for series in drift.weight_series(grid)],
-            "carried": [dataclasses.asdict(series) for series in drift.carried_series(grid)],
+            "carried": [vars(series) for series in drift.carried_series(grid)],
             "oldest": drift.oldest_reached(grid),
-            "thinned": self._run.notes.thinned,
         }
 
     def with_operations(self) -> Json:
@@ -113,7 +117,9 @@ class Scene:
             "path": sorted(grid.path(sources, end[0]) if end else sources),
             "writes": self._cells([(write.site, write.time) for write in fault.writes if write.since is None]),
             "carry": carry,
-            "badges": [[grid.rows.index(row.line), number] for number, row in enumerate(card.rows, 1) if row.line in grid.rows],
+            "badges": [
+                [grid.rows.index(row.line), number] for number, row in enumerate(card.rows, 1) if row.line in grid.rows
+            ],
             "columns": sorted({cell % self._width for cell in self._cells(_events(self._run, fault))}),
             "changed": moments[0],
             "moment": moments[1],
@@ -142,7 +148,9 @@ class Scene:
         stacks.setdefault(site, phrases.stack(site))
         times = np.array([node, grid.changed[index], grid.reached[index], row["freed"] or NEVER])
         modules = (phrases.weight_behind(below).rpartition(".")[0] for below in self._run.edges.inputs(node))
-        classes = (f.function.removesuffix(".forward") for f in reversed(trace.stack(site)) if f.function.endswith(".forward"))
+        classes = (
+            f.function.removesuffix(".forward") for f in reversed(trace.stack(site)) if f.function.endswith(".forward")
+        )
         return found | {
             **dict(zip(("made", "changed", "reached", "freed"), grid.timeline.moment_of(times).tolist(), strict=True)),
             "name": trace.word(row["operation"]) or "not read",
@@ -175,6 +183,12 @@ class Scene:
 
 def _events(run: Run, fault: Fault) -> list[tuple[int, int]]:
     """The sites and times that the picture of a fault has to show."""
-    events = [fault.saved, *fault.writes, fault.backward, fault.carry and fault.carry.read, fault.growth and fault.growth.made]
+    events = [
+        fault.saved,
+        *fault.writes,
+        fault.backward,
+        fault.carry and fault.carry.read,
+        fault.growth and fault.growth.made,
+    ]
     found = [(event.site, time) for event in events if event for time in (event.time, event.last or event.time)]
     return found + ([(run.trace.site_of(fault.carry.producer), fault.carry.producer)] if fault.carry else [])

@@ -25,7 +25,9 @@ def card_as_text(card: Card) -> str:
     widths = [max(len(getattr(row, column)) for row in card.rows) for column in ("label", "when", "place")]
     lines = [card.headline, *filter(None, [card.facts]), ""]
     for number, row in enumerate(card.rows, 1):
-        cells = (cell.ljust(width) for cell, width in zip((row.label, row.when, row.place), widths, strict=True) if width)
+        cells = (
+            cell.ljust(width) for cell, width in zip((row.label, row.when, row.place), widths, strict=True) if width
+        )
         start = f"  {number} {'  '.join(cells)}  "
         code = row.code if len(row.code) <= _WIDEST_CODE else row.code[: _WIDEST_CODE - 1] + "…"
         lines.append((start + (code or row.remark)).rstrip())

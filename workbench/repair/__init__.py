@@ -34,7 +34,11 @@ def find_repairs(run: Run, program: Program, faults: Sequence[Fault]) -> list[li
     """For each fault its repairs, best first."""
     found = [_repairs(Context(run, program, fault)) for fault in faults]
     # One fault hides the next, so the leading repair also takes care of the others that the same run showed.
-    others = [repairs[0] for fault, repairs in zip(faults[1:], found[1:], strict=True) if repairs and _belongs_with(fault, faults[0])]
+    others = [
+        repairs[0]
+        for fault, repairs in zip(faults[1:], found[1:], strict=True)
+        if repairs and _belongs_with(fault, faults[0])
+    ]
     for position, repair in enumerate(found[0] if found else ()):
         for other in others:
             if (joined := repair.plus(other.splices)).edits() and (position == 0 or other.action == repair.action):

@@ -26,7 +26,9 @@ def clone_at_save(context: Context) -> Iterator[Repair]:
     places = context.saving_spots()
     splices: list[Splice] = []
     for spot, positions in places[:_MOST_PLACES]:
-        conflicts = {context.fault.conflicts[position].slot: context.fault.conflicts[position] for position in positions}
+        conflicts = {
+            context.fault.conflicts[position].slot: context.fault.conflicts[position] for position in positions
+        }
         found = [spot and _saved_expressions(context, spot, conflict) for conflict in conflicts.values()]
         if not all(found):
             return
@@ -79,7 +81,9 @@ def _is_last_node(context: Context, conflict: Conflict) -> bool:
     depth = max(depth for depth, frame in enumerate(trace.stack(site)) if frame.user)
     later = [user for user in context.run.edges.consumers(conflict.node) if user < context.fault.writes[0].time]
     inside = (user for user in later if trace.stack(trace.site_of(user))[: depth + 1] == trace.stack(site)[: depth + 1])
-    return all(re.match("View|Unsafe|Reshape|Squeeze|Unsqueeze|Transpose|Permute", trace.operation_of(user)) for user in inside)
+    return all(
+        re.match("View|Unsafe|Reshape|Squeeze|Unsqueeze|Transpose|Permute", trace.operation_of(user)) for user in inside
+    )
 
 
 def _is_single(spot: Spot) -> bool:
@@ -101,7 +105,11 @@ def _operands(node: ast.AST) -> list[ast.expr]:
             is_method = not isinstance(node.func.value, (ast.Name, ast.Attribute)) or not node.args
             found = [node.func.value, *found] if is_method or variables.root(node.func) not in _NAMESPACES else found
     flat = [part for item in found for part in (item.elts if isinstance(item, (ast.Tuple, ast.List)) else [item])]
-    return [part for part in flat if not isinstance(part, _NO_TENSOR) and not isinstance(getattr(part, "operand", None), ast.Constant)]
+    return [
+        part
+        for part in flat
+        if not isinstance(part, _NO_TENSOR) and not isinstance(getattr(part, "operand", None), ast.Constant)
+    ]
 
 
 def _viewed(node: ast.AST) -> str:
@@ -134,7 +142,9 @@ def _related_words(context: Context, spot: Spot) -> set[str]:
     for caller, callee in zip([None, *spots], spots, strict=False):
         if caller and isinstance(caller.node, ast.Call) and isinstance(callee.scope, Function):
             parameters = [arg.arg for arg in callee.scope.args.args if arg.arg not in ("self", "ctx")]
-            words |= {name for name, given in zip(parameters, caller.node.args, strict=False) if _refers_to(given, words)}
+            words |= {
+                name for name, given in zip(parameters, caller.node.args, strict=False) if _refers_to(given, words)
+            }
         for statement in callee.code.in_scope(callee.scope):
             if isinstance(statement, ast.Assign):
                 words |= {variables.key(s.target) for s in variables.storings(statement) if _refers_to(s.value, words)}
@@ -232,7 +242,11 @@ def keep_copies(context: Context) -> Iterator[Repair]:
     operations = {context.run.trace.word(word) for word in set(context.run.trace.nodes["operation"].tolist())}
     statements = dict.fromkeys((spot.code, spot.statement) for spot, _ in places if spot)
     # RReLU fills its noise after saving it, so a copy would be empty.
-    if all(spot for spot, _ in places) and len(statements) <= _MOST_PLACES and not any("Rrelu" in op for op in operations):
+    if (
+        all(spot for spot, _ in places)
+        and len(statements) <= _MOST_PLACES
+        and not any("Rrelu" in op for op in operations)
+    ):
         splices = [edits.under(code, [statement], _COPY_HOOKS) for code, statement in statements]
         imports = (splice for code, _ in statements for splice in context.torch(code))
         yield Repair("keep_copies", context.subject, tuple(splices)).plus(imports)

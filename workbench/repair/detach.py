@@ -28,7 +28,11 @@ def _mapped(text: str, steps: Steps, template: str, depth: int = 0) -> str | Non
     if inner is None or depth > 2:
         return None
     if kind == "dict":
-        return f"{{key: {inner} if hasattr({part}, 'detach') else {part} for key, {part} in {text}.items()}}" if len(steps) == 1 else None
+        return (
+            f"{{key: {inner} if hasattr({part}, 'detach') else {part} for key, {part} in {text}.items()}}"
+            if len(steps) == 1
+            else None
+        )
     return {"tuple": f"tuple({inner} for {part} in {text})", "list": f"[{inner} for {part} in {text}]"}.get(kind)
 
 
@@ -85,11 +89,15 @@ def _split_subject(names: list[tuple[str, Steps] | None]) -> str:
 def _name_in(spot: Spot, holders: tuple[Holder, ...], has_loop: bool) -> tuple[str, Steps] | None:
     """A name that this frame can assign to, so that the next iteration sees it."""
     mentioned = variables.reads(spot.scope) | variables.binds(spot.scope)
-    declared = {name for part in ast.walk(spot.scope) if isinstance(part, (ast.Global, ast.Nonlocal)) for name in part.names}
+    declared = {
+        name for part in ast.walk(spot.scope) if isinstance(part, (ast.Global, ast.Nonlocal)) for name in part.names
+    }
     usable = []
     for holder in holders:
         name, steps = _split(holder)
-        is_global = holder.depth == -1 and (isinstance(spot.scope, ast.Module) or holder.root not in variables.binds(spot.scope) - declared)
+        is_global = holder.depth == -1 and (
+            isinstance(spot.scope, ast.Module) or holder.root not in variables.binds(spot.scope) - declared
+        )
         if (holder.depth == spot.depth or is_global) and holder.root in mentioned and len(steps) <= 2:
             rebinds = name == holder.root
             in_loop = any(holder.root in variables.binds(loop) for loop in spot.code.loops(spot.statement))
@@ -141,7 +149,13 @@ def _at_the_store(context: Context, action: Action) -> Iterator[Repair]:
     splices: list[Splice] = []
     for holders, site in zip(carry.holders, sites, strict=False):
         store = find_store(context.program, holders, site)
-        found = _detached(context, store, site) if store else _at_the_making(context, site) if action == "detach_constant" else []
+        found = (
+            _detached(context, store, site)
+            if store
+            else _at_the_making(context, site)
+            if action == "detach_constant"
+            else []
+        )
         if not found or (action == "detach_state" and store and _is_used_afterwards(store)):
             return
         splices += found
@@ -177,7 +191,17 @@ def _detached(context: Context, store: Store, made_at: int) -> list[Splice]:
     if store.distance >= 2 and (splices := _at_the_caller(context, store, made_at)):
         return splices
     if len(steps) == 1 and steps[0][1] == "tuple":
-        return [edits.swap(code, value, f"tuple(part.detach() if hasattr(part, 'detach') else part for part in {code.text(value)})")] if isinstance(value, ast.Name) else []
+        return (
+            [
+                edits.swap(
+                    code,
+                    value,
+                    f"tuple(part.detach() if hasattr(part, 'detach') else part for part in {code.text(value)})",
+                )
+            ]
+            if isinstance(value, ast.Name)
+            else []
+        )
     mapped = _mapped(code.text(value), steps, "{}.detach()") if edits.is_atom(code, value) else None
     return [edits.swap(code, value, mapped)] if mapped else []
 
@@ -185,7 +209,14 @@ def _detached(context: Context, store: Store, made_at: int) -> list[Splice]:
 def _part(value: ast.expr, step: str) -> ast.expr | None:
     """The element of a literal or the argument of a constructor that a step leads to."""
     if isinstance(value, ast.Dict):
-        return next((part for key, part in zip(value.keys, value.values, strict=True) if key and f"[{ast.unparse(key)}]" == step), None)
+        return next(
+            (
+                part
+                for key, part in zip(value.keys, value.values, strict=True)
+                if key and f"[{ast.unparse(key)}]" == step
+            ),
+            None,
+        )
     if named := variables.keyword(value, step.strip(".[]'")):
         return named.value
     is_record = isinstance(value, ast.Call) and variables.called(value)[:1].isupper()
@@ -229,21 +260,37 @@ def reset(context: Context) -> Iterator[Repair]:
     fault, carry = context.fault, context.fault.carry
     assert carry is not None and fault.backward is not None
     consumer = context.spot(carry.read.site)
-    target = carry.store.storing.target if carry.store else consumer and next((s.target for s in variables.storings(consumer.statement)), None)
+    target = (
+        carry.store.storing.target
+        if carry.store
+        else consumer and next((s.target for s in variables.storings(consumer.statement)), None)
+    )
     if target is None:
         return
     loop = loop_statement(context, carry.loop)
     start = _start_of(context, target, loop[0] if loop else None)
     if start and loop and isinstance(target, ast.Name) and _runs_backward_each_turn(context, loop[1]):
         splices = [edits.before(loop[0], loop[1].body[0], [f"{target.id} = {start[0].text(start[2])}"])]
-        if start[0] is loop[0] and isinstance(start[1].targets[0], ast.Name) and start[0].scope(start[1]) is loop[0].scope(loop[1]):
+        if (
+            start[0] is loop[0]
+            and isinstance(start[1].targets[0], ast.Name)
+            and start[0].scope(start[1]) is loop[0].scope(loop[1])
+        ):
             splices += [edits.without(start[0], start[1])] * (len(start[0].block(start[1])) > 1)
         yield without_retain_graph(context, Repair("reset", target.id, tuple(splices)))
         return
     for spot in reversed(context.program.spots(fault.backward.site)):
-        holders = [h for h in (carry.holders or [()])[0] if h.depth in (-1, spot.depth) and h.root in variables.reads(spot.scope)]
+        holders = [
+            h
+            for h in (carry.holders or [()])[0]
+            if h.depth in (-1, spot.depth) and h.root in variables.reads(spot.scope)
+        ]
         for name, steps in map(_split, holders):
-            line = f"{name}.clear()" if steps and fault.cause == "collected" else start and not steps and f"{name} = {start[0].text(start[2])}"
+            line = (
+                f"{name}.clear()"
+                if steps and fault.cause == "collected"
+                else start and not steps and f"{name} = {start[0].text(start[2])}"
+            )
             if line and variables.key(target) in re.findall(r"\w+", name):
                 yield without_retain_graph(context, Repair("reset", name, (_at_end_of_turn(spot, [line]),)))
                 return

@@ -36,7 +36,9 @@ Action = Literal[
     "guard",
 ]
 
-KEEPS_GRADIENTS: frozenset[Action] = frozenset({"out_of_place", "clone", "keep_copies", "copy_array", "save_for_backward"})
+KEEPS_GRADIENTS: frozenset[Action] = frozenset(
+    {"out_of_place", "clone", "keep_copies", "copy_array", "save_for_backward"}
+)
 """After these, backward gives what it would have given had every saved tensor been copied."""
 
 
@@ -170,7 +172,10 @@ def _first_line(code: Code, statement: ast.stmt) -> int:
 def lines_of(code: Code, statement: ast.stmt) -> list[str]:
     """A statement's lines without their common indentation."""
     indent = indentation(code, statement)
-    if any(isinstance(part, ast.Constant) and isinstance(part.value, str) and "\n" in code.text(part) for part in ast.walk(statement)):
+    if any(
+        isinstance(part, ast.Constant) and isinstance(part.value, str) and "\n" in code.text(part)
+        for part in ast.walk(statement)
+    ):
         raise NoRoom  # indenting would change the string
     return [line.removeprefix(indent) for line in code.lines[_first_line(code, statement) - 1 : end_of(statement)[0]]]
 
@@ -208,7 +213,9 @@ def needs_torch(code: Code, others: Iterable[Code]) -> list[Splice]:
     """An import, if `torch` is not yet a name here. Cells share their names; a file has its own."""
     for other in (code, *others):
         for node in other.nodes:
-            if isinstance(node, ast.Import) and any(a.name.partition(".")[0] == "torch" and not a.asname for a in node.names):
+            if isinstance(node, ast.Import) and any(
+                a.name.partition(".")[0] == "torch" and not a.asname for a in node.names
+            ):
                 return []
     body = [s for s in code.tree.body if not isinstance(s, ast.Pass) and getattr(s, "module", "") != "__future__"]
     first = body[bool(ast.get_docstring(code.tree)) and len(body) > 1]

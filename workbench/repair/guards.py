@@ -29,7 +29,9 @@ def guard(context: Context) -> Iterator[Repair]:
             yield Repair("guard", spot.code.text(operand), tuple(edits.followed_by(spot.code, operand, suffix)))
     if operation == "Div" and isinstance(spot.node, ast.BinOp) and _is_never_negative(spot.node.right):
         denominator = spot.node.right
-        yield Repair("guard", spot.code.text(denominator), tuple(edits.followed_by(spot.code, denominator, ".clamp_min(1e-12)")))
+        yield Repair(
+            "guard", spot.code.text(denominator), tuple(edits.followed_by(spot.code, denominator, ".clamp_min(1e-12)"))
+        )
 
 
 def _operand(node: ast.AST, functions: str) -> ast.expr | None:

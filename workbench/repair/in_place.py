@@ -46,11 +46,16 @@ def _inplace_flag(call: ast.Call, module: str) -> ast.AST | None:
 
 def _constructors(context: Context, spot: Spot, module: str) -> list[tuple[Code, ast.Call, ast.AST]]:
     for code in (spot.code, *context.program.codes()):
-        built = [(code, call, flag) for call in variables.calls(code.tree, module) if (flag := _inplace_flag(call, module))]
+        built = [
+            (code, call, flag) for call in variables.calls(code.tree, module) if (flag := _inplace_flag(call, module))
+        ]
         named = [
             place
             for place in built
-            if any(variables.key(s.target) == variables.called(spot.node) for s in variables.storings(code.statement(place[1])))
+            if any(
+                variables.key(s.target) == variables.called(spot.node)
+                for s in variables.storings(code.statement(place[1]))
+            )
         ]
         if built:
             return named or built
@@ -95,7 +100,11 @@ def _plain_value(spot: Spot) -> str | None:
         bare = edits.is_atom(code, statement.value) or isinstance(statement.value, ast.Constant)
         bare |= binds_tighter and isinstance(statement.op, (ast.Add, ast.Sub)) and "\n" not in value
         return f"{code.text(statement.target)} {_OPERATORS[type(statement.op)]} {value if bare else f'({value})'}"
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _HAS_PLAIN_FORM.fullmatch(node.func.attr):
+    if (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and _HAS_PLAIN_FORM.fullmatch(node.func.attr)
+    ):
         text, method = code.text(node), code.text(node.func)
         return method[:-1] + text[len(method) :] if text.startswith(method) else None
     return None
@@ -116,7 +125,9 @@ def _same_tensor(context: Context, spot: Spot, target: ast.expr, write: Event) -
     aliases = set(dict(context.run.notes.aliases).get(write.site, ())) - {target.id}
     if any(_is_read_later(spot, alias) for alias in aliases):
         return False
-    return _is_fresh_variable(spot, target) or (isinstance(spot.scope, ast.Module) and not aliases and not _bindings(spot, target))
+    return _is_fresh_variable(spot, target) or (
+        isinstance(spot.scope, ast.Module) and not aliases and not _bindings(spot, target)
+    )
 
 
 def _bindings(spot: Spot, target: ast.expr) -> list[ast.expr]:
@@ -163,7 +174,11 @@ def _new_value_is_used(spot: Spot, target: ast.expr) -> bool:
 def _is_hook_output(context: Context, spot: Spot, target: ast.expr, write: Event) -> bool:
     """A forward hook hands on a new output by returning it."""
     scope, stack = spot.scope, context.run.trace.stack(write.site)
-    if not isinstance(scope, Function) or scope.body[-1] is not spot.statement or isinstance(spot.statement, ast.Return):
+    if (
+        not isinstance(scope, Function)
+        or scope.body[-1] is not spot.statement
+        or isinstance(spot.statement, ast.Return)
+    ):
         return False
     called_by_module = spot.depth > 0 and stack[spot.depth - 1].function.startswith("Module._call_impl")
     names = [argument.arg for argument in scope.args.args]
@@ -176,7 +191,9 @@ def clone_before_write(context: Context) -> Iterator[Repair]:
     if spot is None:
         return
     statement = spot.statement
-    target = variables.written(statement if isinstance(statement, (ast.AugAssign, ast.Assign)) and spot.node is statement else spot.node)
+    target = variables.written(
+        statement if isinstance(statement, (ast.AugAssign, ast.Assign)) and spot.node is statement else spot.node
+    )
     splices: list[Splice] = []
     if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Subscript):
         target = statement.target.value

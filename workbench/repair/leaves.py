@@ -43,7 +43,9 @@ def plain_buffer(context: Context) -> Iterator[Repair]:
     if not found or not refusal.value_has_graph:
         return
     code, statement = found
-    for call in variables.calls(statement, "zeros", "ones", "empty", "full", "eye", "zeros_like", "empty_like", "tensor"):
+    for call in variables.calls(
+        statement, "zeros", "ones", "empty", "full", "eye", "zeros_like", "empty_like", "tensor"
+    ):
         flag = variables.keyword(call, "requires_grad")
         if flag and variables.is_true(flag.value) and not _is_trained(context, code, statement):
             yield Repair("plain_buffer", context.subject, (edits.without_argument(code, call, flag),))
@@ -55,7 +57,9 @@ def _is_trained(context: Context, code: Code, statement: ast.stmt) -> bool:
     for other in context.program.codes():
         for node in other.nodes:
             asks = isinstance(node, ast.Attribute) and node.attr == "grad" and variables.root(node) in names
-            if asks or (isinstance(node, ast.Call) and "optim" in ast.unparse(node.func) and variables.reads(node) & names):
+            if asks or (
+                isinstance(node, ast.Call) and "optim" in ast.unparse(node.func) and variables.reads(node) & names
+            ):
                 return True
     return False
 
@@ -69,4 +73,6 @@ def is_in_forward(context: Context, spot: Spot | None) -> bool:
     in_module = any(frame.function == "Module._call_impl" for frame in context.run.trace.stack(refusal.site))
     of_module = any(name.rpartition(".")[2].startswith(("weight", "bias")) for name in refusal.names)
     target = variables.written(spot.statement)
-    return not of_module and (not _is_update(spot.statement) or (isinstance(target, ast.Name) and (in_module or refusal.value_has_graph)))
+    return not of_module and (
+        not _is_update(spot.statement) or (isinstance(target, ast.Name) and (in_module or refusal.value_has_graph))
+    )

@@ -56,7 +56,9 @@ def _move_write(context: Context) -> Iterator[Repair]:
         return
     lines = [line for statement in moved for line in edits.lines_of(code, statement)]
     restores = _RESTORING.search(fault.writes[0].call) and not variables.calls(write, "lerp")
-    steps = [s for s in later if variables.calls(s, "step")] if not (restores or fault.writes[0].flags & Wrote.STEP) else []
+    steps = (
+        [s for s in later if variables.calls(s, "step")] if not (restores or fault.writes[0].flags & Wrote.STEP) else []
+    )
     removal = [edits.without(code, statement) for statement in moved]
     in_closure = not steps and later and isinstance(later[-1], ast.Return) and not restores
     if in_closure and forward and forward[2] is write and not fault.writes[0].flags & Wrote.STEP:
@@ -210,7 +212,11 @@ def loop_statement(context: Context, loop: int) -> tuple[Code, Loop, int] | None
     record = context.run.notes.loops[loop]
     header = context.run.notes.frames[record.header]
     code = context.program.code(header.source)
-    found = [node for node in code.statements if isinstance(node, Loop) and node.lineno <= header.line <= (node.end_lineno or 0)]
+    found = [
+        node
+        for node in code.statements
+        if isinstance(node, Loop) and node.lineno <= header.line <= (node.end_lineno or 0)
+    ]
     found = [node for node in found if header.line <= node.body[0].lineno]
     return (code, found[0], record.depth) if found and header.user else None
 
@@ -219,9 +225,16 @@ def _definitions(context: Context, code: Code, loop: Loop, depth: int) -> list[t
     """The statements outside the loop that made the carried tensors, or the object that has cached one."""
     assert context.fault.carry is not None
     trace, found = context.run.trace, []
-    for site in {trace.site_of(node) for node in (context.fault.conflicts[0].node, *(old for _, old in context.fault.carry.crossings))}:
+    for site in {
+        trace.site_of(node)
+        for node in (context.fault.conflicts[0].node, *(old for _, old in context.fault.carry.crossings))
+    }:
         for spot in context.program.spots(site):
-            if spot.depth == depth and loop not in spot.code.around(spot.statement) and isinstance(spot.statement, ast.Assign):
+            if (
+                spot.depth == depth
+                and loop not in spot.code.around(spot.statement)
+                and isinstance(spot.statement, ast.Assign)
+            ):
                 found.append((spot.code, spot.statement))
     roots = {holder.root for holders in context.fault.carry.holders for holder in holders} - variables.binds(loop)
     for other in () if found else (code, *context.program.codes()):

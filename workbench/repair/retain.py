@@ -47,7 +47,11 @@ def share_the_graph(context: Context) -> Iterator[Repair]:
         yield from _detach_shared(context)
     if stepped & shared:
         return
-    if variables.called(spot.node) == "grad" and not variables.keyword(spot.node, "create_graph") and _is_by_input(spot):
+    if (
+        variables.called(spot.node) == "grad"
+        and not variables.keyword(spot.node, "create_graph")
+        and _is_by_input(spot)
+    ):
         yield Repair("create_graph", "", (_with_keyword(spot, "create_graph"),))
     yield Repair("retain", "", (_with_keyword(spot, "retain_graph"),))
 

@@ -62,7 +62,9 @@ class Code:
     def loops(self, node: ast.AST) -> list[Loop]:
         """The loop statements around a node within its function, innermost first."""
         scope = self.scope(node)
-        return [outer for outer in self.around(self.parent[node]) if isinstance(outer, Loop) and self.scope(outer) is scope]
+        return [
+            outer for outer in self.around(self.parent[node]) if isinstance(outer, Loop) and self.scope(outer) is scope
+        ]
 
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
         """The list of statements that this one stands in."""

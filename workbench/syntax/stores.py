@@ -48,7 +48,9 @@ def _store_for(program: Program, holder: Holder, spots: list[Spot]) -> Store | N
                     if variables.key(storing.target) == word and not variables.is_fresh_start(storing.value):
                         distance = _distance(code, statement, storing, spots, called)
                         if distance is not None and (steps == len(holder.steps) or _may_fill(storing, holder, steps)):
-                            found.append(Store(code, statement, storing, holder, _rest(storing, holder, steps), distance))
+                            found.append(
+                                Store(code, statement, storing, holder, _rest(storing, holder, steps), distance)
+                            )
         if found:
             return min(found, key=lambda store: (store.distance, not _is_fed(store, spots), -store.statement.lineno))
     return None

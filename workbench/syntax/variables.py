@@ -17,7 +17,9 @@ def binds(node: ast.AST) -> set[str]:
     """The variables that get a value, leaving out those of comprehensions."""
     own = {part for loop in ast.walk(node) if isinstance(loop, ast.comprehension) for part in ast.walk(loop.target)}
     return {
-        part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part not in own
+        part.id
+        for part in ast.walk(node)
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part not in own
     }
 
 
@@ -74,7 +76,11 @@ def written(node: ast.AST) -> ast.expr | None:
         return None
     if out := keyword(node, "out"):
         return out.value
-    if isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_") and root(node.func) not in ("torch", "nn", "F"):
+    if (
+        isinstance(node.func, ast.Attribute)
+        and node.func.attr.endswith("_")
+        and root(node.func) not in ("torch", "nn", "F")
+    ):
         return written(node.func.value) if called(node.func.value).endswith("_") else node.func.value
     return node.args[0] if node.args else None
 

@@ -72,12 +72,16 @@ def read(path: Path) -> Trace:
             if not first:
                 raise WorkbenchError(f"{path} is not a trace file of autograd-workbench.")
             if int(first[1]) > FORMAT:
-                raise WorkbenchError(f"{path} has format {int(first[1])}, and this version reads up to {FORMAT}. Please upgrade.")
+                raise WorkbenchError(
+                    f"{path} has format {int(first[1])}, and this version reads up to {FORMAT}. Please upgrade."
+                )
             data = gzip.GzipFile(fileobj=file).read(LARGEST + 1)
         if len(data) > LARGEST:
             raise WorkbenchError(f"{path} holds more than the limit of {LARGEST >> 20} MiB after decompression.")
         content = msgspec.msgpack.decode(data, type=_Content)
-        trace = Trace(content.notes, {name: np.frombuffer(content.tables[name], dtype) for name, dtype in DTYPES.items()})
+        trace = Trace(
+            content.notes, {name: np.frombuffer(content.tables[name], dtype) for name, dtype in DTYPES.items()}
+        )
         check(trace)
     except EOFError:
         raise WorkbenchError(f"{path} is truncated.") from None

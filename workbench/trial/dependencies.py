@@ -8,7 +8,9 @@ from workbench.syntax import variables
 from workbench.syntax.code import Function, parse
 from workbench.trace.records import Source
 
-_SETS_UP = re.compile(r"seed\(|set_default_\w+\(|set_num_threads|sys\.path|chdir\(|environ|^\s*%(cd|env|run)\b|import \*", re.MULTILINE)
+_SETS_UP = re.compile(
+    r"seed\(|set_default_\w+\(|set_num_threads|sys\.path|chdir\(|environ|^\s*%(cd|env|run)\b|import \*", re.MULTILINE
+)
 _ONLY_LOOKS = {"print", "display", "len", "type", "repr", "str", "plot", "show", "imshow", "save", "help", "item"}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -43,7 +45,9 @@ class _Cell:
                 self.may_change.add(variables.root(part))
             elif isinstance(part, ast.Expr) and variables.called(part.value) not in {"", *_ONLY_LOOKS}:
                 self.may_change |= variables.reads(part)
-            elif isinstance(part, ast.For) and any(isinstance(inner, (ast.Assign, ast.AugAssign)) for inner in part.body):
+            elif isinstance(part, ast.For) and any(
+                isinstance(inner, (ast.Assign, ast.AugAssign)) for inner in part.body
+            ):
                 self.may_change |= variables.reads(part.iter)
         self.binds |= self.imports
 

@@ -52,11 +52,20 @@ class Plan(NamedTuple):
 
 def plan_for(run: Run, origin: Origin | None, fault: Fault, repair: Repair) -> Plan:
     if origin is None:
-        raise WorkbenchError("There is no program to replay: a repair can be tried in the notebook or script that recorded it.")
+        raise WorkbenchError(
+            "There is no program to replay: a repair can be tried in the notebook or script that recorded it."
+        )
     sources, edits = run.notes.sources, repair.edits()
-    edited = {sources[i]: apply(sources[i].text, [e for e in edits if e.source == i]) for i in {e.source for e in edits}}
+    edited = {
+        sources[i]: apply(sources[i].text, [e for e in edits if e.source == i]) for i in {e.source for e in edits}
+    }
     texts = {source.text: text for source, text in edited.items() if source.cell is not None}
-    ran = [sources[frame.source] for event in (fault.saved, *fault.writes) if event for frame in run.trace.stack(event.site)]
+    ran = [
+        sources[frame.source]
+        for event in (fault.saved, *fault.writes)
+        if event
+        for frame in run.trace.stack(event.site)
+    ]
     required = {source.cell for source in (*edited, *ran) if source.cell is not None}
     # An earlier run of the checked cell is left out: the trial is of a first run.
     required -= {cell.cell for cell in origin.cells[:-1] if cell.text == origin.cells[-1].text}
@@ -70,4 +79,6 @@ def plan_for(run: Run, origin: Origin | None, fault: Fault, repair: Repair) -> P
     )
     # Copying what is saved gives the true gradients, unless the tensor was never saved through autograd.
     can_copy = fault.kind in ("stale", "silent") and fault.conflicts[0].route not in ("ctx", "checkpoint", "hooks")
-    return Plan(original, repaired, fault.kind, can_copy and repair.action in {*KEEPS_GRADIENTS, "own_copy", "move_write"})
+    return Plan(
+        original, repaired, fault.kind, can_copy and repair.action in {*KEEPS_GRADIENTS, "own_copy", "move_write"}
+    )

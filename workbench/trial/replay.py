@@ -27,7 +27,9 @@ from workbench.trace.trace import Trace
 from workbench.trial.plan import Replay
 from workbench.trial.verdict import Outcome
 
-_OUR_MAGICS = re.compile(r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+workbench\b|%matplotlib\b|[%!](?:pip|conda)\b)", re.MULTILINE)
+_OUR_MAGICS = re.compile(
+    r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+workbench\b|%matplotlib\b|[%!](?:pip|conda)\b)", re.MULTILINE
+)
 
 
 def _overlay(files: dict[str, str]) -> None:
@@ -36,7 +38,11 @@ def _overlay(files: dict[str, str]) -> None:
     from_disk = loader.get_code
 
     def get_code(self: Any, name: str) -> Any:
-        return compile(files[self.path], self.path, "exec", dont_inherit=True) if self.path in files else from_disk(self, name)
+        return (
+            compile(files[self.path], self.path, "exec", dont_inherit=True)
+            if self.path in files
+            else from_disk(self, name)
+        )
 
     loader.get_code = get_code
     for path, text in files.items():

@@ -70,10 +70,16 @@ def run_trial(plan: Plan, timeout: float, stop: Event) -> Trial:
         if gradients:
             _, true = _replay(structs.replace(plan.original, gradients_at=at, copy_saves=True), deadline, stop)
             shared = [name for name in true if name in gradients and true[name].shape == gradients[name].shape]
-            difference = max((float(np.abs(true[name] - gradients[name]).max(initial=0)) for name in shared), default=None)
+            difference = max(
+                (float(np.abs(true[name] - gradients[name]).max(initial=0)) for name in shared), default=None
+            )
     except _Ended as ended:
         return ended.trial
-    lost = [name for name in before.reached if name not in after.trained and (name in before.trained or name in after.ungraded)]
+    lost = [
+        name
+        for name in before.reached
+        if name not in after.trained and (name in before.trained or name in after.ungraded)
+    ]
     findings = tuple(headline for _, headline in after.findings)
     verdict = "not_repaired" if after.error or findings else "repaired"
     return Trial(verdict, after.error, findings, () if after.error else tuple(lost), difference)

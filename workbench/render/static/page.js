@@ -11,6 +11,7 @@ const parent = document.getElementById("explorer");
 if (Object.keys(scene.cells).length) {
   parent.append(controls);
   const explorer = new Explorer(parent, scene, {
+    key: "page",
     plotly: Plotly,
     onIteration: setSlider,
     operations: (cell, page) => (page === null || page === scene.operations[cell]?.page ? scene.operations[cell] : null),

@@ -40,7 +40,7 @@ class Explorer {
   }
 
   still() {
-    return document.querySelector(`[data-awb-picture="${this.scene.key}"]`);
+    return document.querySelector(`[data-awb-picture="${this.host.key}"]`);
   }
 
   showIteration(number) {

@@ -48,7 +48,10 @@ _REFUSALS = {
         "is a view that a custom function returned",
         "Writing to it would replace the custom function's backward.",
     ),
-    "inference": ("was made in inference mode", "Such a tensor has no version counter, so it may change only in that mode."),
+    "inference": (
+        "was made in inference mode",
+        "Such a tensor has no version counter, so it may change only in that mode.",
+    ),
 }
 
 
@@ -63,7 +66,9 @@ def _subject(fault: Fault, otherwise: str = "A tensor") -> str:
 
 def _cause(phrases: Phrases, fault: Fault) -> str:
     carrier = quoted(fault.carry.name) if fault.carry and fault.carry.name else "A tensor"
-    graph = "a graph that an earlier backward had freed" if fault.kind == "freed" else "a graph built from the old values"
+    graph = (
+        "a graph that an earlier backward had freed" if fault.kind == "freed" else "a graph built from the old values"
+    )
     return _CAUSES[fault.cause].format(carrier=carrier, earlier=graph)
 
 
@@ -92,7 +97,9 @@ def _write_row(phrases: Phrases, write: Event) -> Row:
 def _why_saved(phrases: Phrases, fault: Fault) -> str:
     conflict = fault.conflicts[0]
     operation = phrases.trace.operation_of(conflict.node) or "backward"
-    inputs = list(dict.fromkeys(phrases.input(node, phrases.trace.site_of(conflict.node)) for node in conflict.needed_by))
+    inputs = list(
+        dict.fromkeys(phrases.input(node, phrases.trace.site_of(conflict.node)) for node in conflict.needed_by)
+    )
     if not inputs:
         return f"{operation} keeps it and checks its version, though no gradient here is computed from it"
     what = "its result" if conflict.slot == "result" else "it"
@@ -101,7 +108,9 @@ def _why_saved(phrases: Phrases, fault: Fault) -> str:
 
 def _unexplained(phrases: Phrases, fault: Fault, headline: str) -> Card:
     assert fault.backward is not None
-    gap = "The backward ran inside a compiled region or in C++, or the save was hidden there, so the tensor was not seen."
+    gap = (
+        "The backward ran inside a compiled region or in C++, or the save was hidden there, so the tensor was not seen."
+    )
     return Card(headline, "", [phrases.row("failed", fault.backward)], _CAUSES["unknown"], "", gaps=[gap])
 
 
@@ -121,7 +130,9 @@ def _changed(phrases: Phrases, fault: Fault) -> Card:
         then = "an earlier version" if fault.saved_version is None else f"version {fault.saved_version}"
         facts.append(f"saved at {then}, now {conflict.version}")
         found = f"needed {then}, found {conflict.version}"
-        rows.append(phrases.row("failed", fault.backward, found if fault.raised else f"would have failed here next: {found}"))
+        rows.append(
+            phrases.row("failed", fault.backward, found if fault.raised else f"would have failed here next: {found}")
+        )
     else:
         headline += ", and PyTorch did not notice"
         wrong = phrases.run.weight_names(fault.affected)
@@ -147,7 +158,9 @@ def _changed_gaps(phrases: Phrases, fault: Fault) -> list[str]:
     if fault.other_saves:
         gaps.append(f"Also saved at {listed([phrases.place(event.site) for event in fault.other_saves], 4)}.")
     if len(fault.writes) > _MOST_ROWS:
-        gaps.append(f"Also changed at {listed([phrases.place(event.site) for event in fault.writes[_MOST_ROWS:]], 20)}.")
+        gaps.append(
+            f"Also changed at {listed([phrases.place(event.site) for event in fault.writes[_MOST_ROWS:]], 20)}."
+        )
     if any(write.since is not None for write in fault.writes):
         numpy = fault.conflicts[0].route == "numpy"
         gaps.append(
@@ -163,13 +176,17 @@ def _changed_gaps(phrases: Phrases, fault: Fault) -> list[str]:
 def _saving_gaps(phrases: Phrases, fault: Fault) -> list[str]:
     node = fault.conflicts[0].node
     if node < FIRST_TIME:
-        return ["Its graph was built before recording began, or on another thread. Check that code too, to see the saving line."]
+        return [
+            "Its graph was built before recording began, or on another thread. Check that code too, to see the saving line."
+        ]
     if phrases.trace.site_of(node) != NONE:
         return []
     nodes = phrases.trace.nodes[phrases.trace.nodes["site"] != NONE]
     index = int(nodes["time"].searchsorted(node))
     around = [phrases.place(int(nodes["site"][i])) if 0 <= i < len(nodes) else "" for i in (index - 1, index)]
-    return [f"The saving operation was not seen. It ran between {around[0] or 'the start'} and {around[1] or 'the backward'}."]
+    return [
+        f"The saving operation was not seen. It ran between {around[0] or 'the start'} and {around[1] or 'the backward'}."
+    ]
 
 
 def _freed(phrases: Phrases, fault: Fault) -> Card:
@@ -183,9 +200,15 @@ def _freed(phrases: Phrases, fault: Fault) -> Card:
     rows += [phrases.row("freed", write, "this backward let them go") for write in fault.writes]
     rows += _carry_rows(phrases, fault)
     if fault.entry and not fault.carry:
-        rows.append(phrases.row("shared", Event(phrases.trace.site_of(fault.entry[0]), fault.entry[0]), "leads into the same graph"))
+        rows.append(
+            phrases.row(
+                "shared", Event(phrases.trace.site_of(fault.entry[0]), fault.entry[0]), "leads into the same graph"
+            )
+        )
     rows.append(phrases.row("failed", fault.backward, "needed them again"))
-    gaps = _saving_gaps(phrases, fault) + ["The backward that freed it ran while nothing was being recorded."] * (not fault.writes)
+    gaps = _saving_gaps(phrases, fault) + ["The backward that freed it ran while nothing was being recorded."] * (
+        not fault.writes
+    )
     return Card(headline, count(len(fault.conflicts), "freed operation"), rows, _cause(phrases, fault), "", gaps=gaps)
 
 
@@ -195,9 +218,16 @@ def _refused(phrases: Phrases, fault: Fault) -> Card:
     what, why = _REFUSALS[refusal.reason]
     label = "a leaf" if refusal.reason == "leaf" else "a view" if refusal.reason.endswith("view") else "made"
     rows = [phrases.row(label, fault.saved, "it became one here")] if fault.saved else []
-    rows += [phrases.source_row("a leaf" if "leaf" in refusal.reason else label, "", fault.origin, "")] if fault.origin else []
+    rows += (
+        [phrases.source_row("a leaf" if "leaf" in refusal.reason else label, "", fault.origin, "")]
+        if fault.origin
+        else []
+    )
     if fault.backward:
-        rows += [*(_write_row(phrases, write) for write in fault.writes), phrases.row("refused", fault.backward, "at its next use")]
+        rows += [
+            *(_write_row(phrases, write) for write in fault.writes),
+            phrases.row("refused", fault.backward, "at its next use"),
+        ]
     else:
         rows.append(phrases.row("refused", fault.writes[0], refusal.call.replace("__setitem__", "assignment")))
     gaps = [] if fault.saved or fault.origin else ["Where it became one was not seen."]
@@ -209,7 +239,11 @@ def _leak(phrases: Phrases, fault: Fault) -> Card:
     growth = fault.growth
     assert growth is not None
     gain = count(round(growth.nodes_per_turn), "node")
-    gain += f" and {size(growth.bytes_per_turn)} of saved tensors" if growth.bytes_per_turn else ", whose saved tensors are freed"
+    gain += (
+        f" and {size(growth.bytes_per_turn)} of saved tensors"
+        if growth.bytes_per_turn
+        else ", whose saved tensors are freed"
+    )
     row = phrases.row("made", growth.made, "this value has a graph")
     row.when = "each iteration"
     rows = [row]
@@ -222,7 +256,14 @@ def _leak(phrases: Phrases, fault: Fault) -> Card:
     if not phrases.run.notes.backward_count:
         gaps.append("No backward ran here. This is no leak if a later cell runs one through these values.")
     headline = f"{_subject(fault, 'Something')} keeps the graph of every iteration alive."
-    return Card(headline, f"each iteration adds {gain} · seen over {count(growth.turns, 'iteration')}", rows, cause, "", gaps=gaps)
+    return Card(
+        headline,
+        f"each iteration adds {gain} · seen over {count(growth.turns, 'iteration')}",
+        rows,
+        cause,
+        "",
+        gaps=gaps,
+    )
 
 
 def _nan(phrases: Phrases, fault: Fault) -> Card:
@@ -238,11 +279,17 @@ def _nan(phrases: Phrases, fault: Fault) -> Card:
     inputs = listed([f"{_operand(slot)} was {values}" for slot, values in record.inputs], 4)
     rows = [phrases.row("made", fault.saved, f"{operation} gave {record.produced}"), reached]
     function = re.sub(r"Backward\d*$", "", operation).lower()
-    cause = f"The derivative of {function} is not finite where {inputs}." if inputs else f"{operation} made it from finite values."
+    cause = (
+        f"The derivative of {function} is not finite where {inputs}."
+        if inputs
+        else f"{operation} made it from finite values."
+    )
     if not record.forward_was_finite:
         cause = f"The forward pass was not finite to begin with: {inputs}. Where that began was not seen."
     later = record.backward != fault.backward.time
-    return Card(headline, "", rows, cause, "", gaps=["The formula was seen in the next backward that went wrong."] * later)
+    return Card(
+        headline, "", rows, cause, "", gaps=["The formula was seen in the next backward that went wrong."] * later
+    )
 
 
 def _operand(slot: str) -> str:

@@ -17,42 +17,93 @@ _OFFERS: dict[Action, tuple[str, str]] = {
         "This function computes what it did before, but its caller's tensor now keeps its values.",
     ),
     "clone": ("Give backward a copy of {it}.", _SAME),
-    "keep_copies": ("Have this statement save copies of its tensors.", _SAME + " The copies cost memory until backward."),
+    "keep_copies": (
+        "Have this statement save copies of its tensors.",
+        _SAME + " The copies cost memory until backward.",
+    ),
     "copy_array": ("Copy {it} rather than share its memory with NumPy.", _SAME),
     "save_for_backward": ("Save a copy with save_for_backward, which PyTorch checks.", _SAME),
     "detach_state": (
         "Detach {it} at the end of each iteration.",
         "Its value carries on, and gradients stop at the iteration's start (truncated backpropagation through time).",
     ),
-    "restart_state": ("Start {it} from zero in each iteration.", "Nothing is remembered from one iteration to the next."),
+    "restart_state": (
+        "Start {it} from zero in each iteration.",
+        "Nothing is remembered from one iteration to the next.",
+    ),
     "detach_stored": ("Store the value without its graph.", "Stored values become constants."),
     "detach_constant": ("Treat {it} as a constant.", "It keeps its first value."),
-    "detach_shared": ("Detach {it} for the first backward.", "The first loss no longer sends gradients to what made it."),
-    "detach_logged": ("Keep the value without its graph.", "Training is not affected, unless you meant to call backward on it."),
+    "detach_shared": (
+        "Detach {it} for the first backward.",
+        "The first loss no longer sends gradients to what made it.",
+    ),
+    "detach_logged": (
+        "Keep the value without its graph.",
+        "Training is not affected, unless you meant to call backward on it.",
+    ),
     "reset": ("Start {it} afresh for each backward.", "Each backward then sees only its own iteration's losses."),
-    "recompute": ("Compute {it} again from the current weights.", "Gradients are those of the current weights, for one more forward pass."),
+    "recompute": (
+        "Compute {it} again from the current weights.",
+        "Gradients are those of the current weights, for one more forward pass.",
+    ),
     "move_forward": ("Compute {it} after the step.", "Gradients are those of the updated weights."),
-    "move_write": ("Move {it} so that it no longer comes between forward and backward.", "Backward uses the weights that the forward pass used."),
+    "move_write": (
+        "Move {it} so that it no longer comes between forward and backward.",
+        "Backward uses the weights that the forward pass used.",
+    ),
     "move_checked_write": (
         "Move {it}, and use no_grad in place of .data.",
         "The same gradients, and PyTorch will raise if the order ever goes wrong again.",
     ),
-    "retain": ("Have the first backward keep the graph.", "Each backward gives the gradient of its own loss; no weight changes in between."),
-    "create_graph": ("Make the derivative part of the graph.", "A loss that uses the derivative then trains the model through it too."),
-    "no_grad": ("Write to {it} under no_grad.", "The write is not differentiated, as an update or an initialisation should not be."),
-    "no_grad_loop": ("Run the loop under no_grad.", "No graph is built, so nothing in the loop can be trained on later."),
-    "plain_buffer": ("Create {it} without requires_grad.", "Gradients flow through the values that are written into it."),
-    "clone_view": ("Write to a copy of {it}.", "Gradients flow through the copy; the tensor that it came from keeps its values."),
-    "guard": ("Keep {it} away from the edge.", "Values at the edge get no gradient; all others get the same as before."),
+    "retain": (
+        "Have the first backward keep the graph.",
+        "Each backward gives the gradient of its own loss; no weight changes in between.",
+    ),
+    "create_graph": (
+        "Make the derivative part of the graph.",
+        "A loss that uses the derivative then trains the model through it too.",
+    ),
+    "no_grad": (
+        "Write to {it} under no_grad.",
+        "The write is not differentiated, as an update or an initialisation should not be.",
+    ),
+    "no_grad_loop": (
+        "Run the loop under no_grad.",
+        "No graph is built, so nothing in the loop can be trained on later.",
+    ),
+    "plain_buffer": (
+        "Create {it} without requires_grad.",
+        "Gradients flow through the values that are written into it.",
+    ),
+    "clone_view": (
+        "Write to a copy of {it}.",
+        "Gradients flow through the copy; the tensor that it came from keeps its values.",
+    ),
+    "guard": (
+        "Keep {it} away from the edge.",
+        "Values at the edge get no gradient; all others get the same as before.",
+    ),
 }
 
 _CHOICES: dict[tuple[Action, Action], str] = {
-    ("detach_state", "restart_state"): "Take the first if each batch continues the one before, the second if batches are unrelated.",
-    ("detach_constant", "recompute"): "Take the first if it is a fixed target or weighting, the second if it should be trained.",
-    ("recompute", "detach_constant"): "Take the first if it should be trained, the second if it is a fixed target or input.",
+    (
+        "detach_state",
+        "restart_state",
+    ): "Take the first if each batch continues the one before, the second if batches are unrelated.",
+    (
+        "detach_constant",
+        "recompute",
+    ): "Take the first if it is a fixed target or weighting, the second if it should be trained.",
+    (
+        "recompute",
+        "detach_constant",
+    ): "Take the first if it should be trained, the second if it is a fixed target or input.",
     ("reset", "detach_stored"): "Take the first if old entries are done with, the second if they are replayed as data.",
     ("own_copy", "clone"): "Take the first unless the caller relies on seeing the change.",
-    ("create_graph", "retain"): "Take the first if the derivative is part of a loss, the second if it is only measured.",
+    (
+        "create_graph",
+        "retain",
+    ): "Take the first if the derivative is part of a loss, the second if it is only measured.",
 }
 
 _IN_WORDS = {
@@ -78,7 +129,11 @@ def advice(fault: Fault, repairs: Sequence[Repair]) -> str:
     if repairs:
         return _CHOICES.get(tuple(repair.action for repair in repairs[:2]), "")  # type: ignore[arg-type]
     words = _IN_WORDS.get(fault.cause) or _IN_WORDS.get(fault.kind)
-    return f"No safe edit is known. The usual repair is to {words}." if words and (fault.kind != "nan" or fault.saved) else ""
+    return (
+        f"No safe edit is known. The usual repair is to {words}."
+        if words and (fault.kind != "nan" or fault.saved)
+        else ""
+    )
 
 
 def offer(phrases: Phrases, fault: Fault, repair: Repair) -> Offer:
@@ -87,7 +142,9 @@ def offer(phrases: Phrases, fault: Fault, repair: Repair) -> Offer:
     if repair.loses:
         sentences.append(f"This backward then gives no gradient at all to {named(repair.loses, 2)}.")
     elif repair.weakens and repair.action in ("detach_stored", "detach_constant"):
-        sentences.append(f"{named(_modules(repair.weakens), 2)} no longer learn{'s' * (len(_modules(repair.weakens)) == 1)} from them.")
+        sentences.append(
+            f"{named(_modules(repair.weakens), 2)} no longer learn{'s' * (len(_modules(repair.weakens)) == 1)} from them."
+        )
     if repair.drops_retain_graph:
         sentences.append("retain_graph=True is no longer needed.")
     if repair.also_repairs:

@@ -8,7 +8,11 @@ from workbench.render.wording.phrases import Phrases, count, listed, named
 
 def checked(run: Run, findings: int) -> str:
     notes, numbers = run.notes, run.iterations.numbers
-    parts = [count(notes.node_count, "operation"), count(notes.write_count, "in-place write"), count(notes.backward_count, "backward")]
+    parts = [
+        count(notes.node_count, "operation"),
+        count(notes.write_count, "in-place write"),
+        count(notes.backward_count, "backward"),
+    ]
     over = f" over {count(int(numbers[-1] - numbers[0]) + 1, 'iteration')}" if len(numbers) else ""
     if findings:
         return f"{count(findings, 'finding')} in {listed(parts)}{over}."
@@ -22,13 +26,21 @@ def notes(phrases: Phrases) -> list[str]:
     run, found = phrases.run, []
     for names, cut in find_ungraded(run):
         line = cut and run.trace.line_at(cut.site)
-        where = f": cut off by {cut.call} at {phrases.line(*line)}, {quoted(run.trace.code(*line).strip())}" if cut and line else ""
-        found.append(f"{named(names, 2)} {'is' if len(names) == 1 else 'are'} in an optimizer but never got a gradient{where}.")
+        where = (
+            f": cut off by {cut.call} at {phrases.line(*line)}, {quoted(run.trace.code(*line).strip())}"
+            if cut and line
+            else ""
+        )
+        found.append(
+            f"{named(names, 2)} {'is' if len(names) == 1 else 'are'} in an optimizer but never got a gradient{where}."
+        )
     if compiled := list(dict.fromkeys(phrases.place(gap.site) for gap in run.notes.gaps if gap.reason == "compiled")):
         found.append(f"The inside of the compiled code called at {listed(compiled)} was not seen.")
     for gap in run.notes.gaps:
         if gap.reason == "limit":
-            found.append(f"The trace reached its limit of {gap.detail}, so the detail of the oldest live graphs was dropped.")
+            found.append(
+                f"The trace reached its limit of {gap.detail}, so the detail of the oldest live graphs was dropped."
+            )
         elif gap.reason == "watch":
             found.append(f"The watched {quoted(gap.detail)} never was a tensor.")
     if run.notes.repeated_conflicts:

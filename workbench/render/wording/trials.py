@@ -17,9 +17,14 @@ def _first_line(cell: Source) -> str:
     return next((line for line in lines if line and not line.startswith(("%%", "#"))), "")
 
 
-def verdict(kind: str, error: str | None, findings: Sequence[str], lost: Sequence[str], difference: float | None) -> str:
+def verdict(
+    kind: str, error: str | None, findings: Sequence[str], lost: Sequence[str], difference: float | None
+) -> str:
     if kind == "inconclusive":
-        return "The trial proves nothing: the replay did not show the fault without the repair." + f" It ended in {error}" * bool(error)
+        return (
+            "The trial proves nothing: the replay did not show the fault without the repair."
+            + f" It ended in {error}" * bool(error)
+        )
     if kind in ("timed_out", "interrupted"):
         return f"The trial {'reached its time limit' if kind == 'timed_out' else 'was stopped'}, so it proves nothing."
     lines = ["The fault is gone: the repaired replay ran to its end with no finding."] * (kind == "repaired")
@@ -30,7 +35,9 @@ def verdict(kind: str, error: str | None, findings: Sequence[str], lost: Sequenc
     elif not error:
         lines.append("Every parameter that backward reached before still gets a gradient.")
     if difference is not None:
-        lines.append(f"The largest difference from the gradients of a run that copies every saved tensor is {difference:.3g}.")
+        lines.append(
+            f"The largest difference from the gradients of a run that copies every saved tensor is {difference:.3g}."
+        )
     return "\n".join(lines)
 
 
