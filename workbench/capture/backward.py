@@ -13,7 +13,6 @@ from workbench.capture.nodes import Leaf
 from workbench.capture.nonfinite import NodeWatch, non_finite
 from workbench.capture.reference import as_array
 from workbench.capture.saves import is_freed, tensors_in
-from workbench.capture.scopes import Scopes
 from workbench.capture.stacks import Place
 from workbench.capture.state import State
 from workbench.trace.records import Conflict, NonFinite
