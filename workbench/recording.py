@@ -90,7 +90,7 @@ class Recording:
         else:
             self._recorder = self._recorder if self._recorder and self._recorder.reusable else Recorder()
             self._began = None
-            self._recorder.start(self._options, outside, namespace, cells and cells.find)
+            self._recorder.start(self._options, outside, namespace, cells.find if cells else None)
         self._running = True
 
     def _stop(self, error: BaseException | None, variables: Mapping[str, Any] | None = None) -> None:

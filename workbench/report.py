@@ -163,13 +163,12 @@ class Report:
 
     def _carried(self, fault: Fault) -> tuple[Site, ...]:
         """The storing line, if the source shows one, and the line at which the value was seen to be read or made."""
-        carried, event = (
-            fault.carry or fault.growth,
-            fault.carry.read if fault.carry else fault.growth and fault.growth.made,
-        )
-        if carried is None or event is None:
+        if fault.carry:
+            store, event, made = fault.carry.store, fault.carry.read, fault.carry.producer
+        elif fault.growth:
+            store, event, made = fault.growth.store, fault.growth.made, fault.growth.made.time
+        else:
             return ()
-        store, made = carried.store, fault.carry.producer if fault.carry else event.time
         sites = [store and self._line((store.code.index, store.statement.lineno), made), self._site(event)]
         if fault.carry and store and store.distance > 1:
             sites.reverse()

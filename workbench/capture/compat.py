@@ -41,6 +41,7 @@ ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 COMPILER_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 COMPILED_CALL = "compile_wrapper"
 """The function that throws that switch on the way into a compiled region, and again on the way out."""
+CUSTOM_FUNCTION = ("function.py", "apply")
 CHECKPOINT = ("checkpoint.py", "checkpoint")
 REENTRANT_CHECKPOINT = ("checkpoint.py", "forward")
 LOSS_SCALING = ("grad_scaler.py", "scale")
@@ -176,8 +177,8 @@ def insert_mode(mode: TorchFunctionMode) -> bool:
     stack = modes()
     if mode in stack:
         return False
-    # The default device's mode insists on the very bottom.
-    stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    # The mode of `set_default_device` insists on the very bottom.
+    stack.insert(int(stack[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)), mode)
     _set_modes(stack)
     return True
 

@@ -174,4 +174,4 @@ class Conflicts:
 
 
 def _outdates(write: Rows | None, entry: Hidden) -> bool:
-    return write is not None and write["last"] >= entry.since and write["after"] > entry.version
+    return write is not None and bool(write["last"] >= entry.since and write["after"] > entry.version)

@@ -69,6 +69,6 @@ class Flow:
     def untracked(self, func: Any, args: tuple[Any, ...], place: Place) -> None:
         """A call made no node. Only the first of a recording are looked at, since they repeat."""
         self.untracked_calls_left -= 1
-        if func is torch.tensor or not (torch.is_grad_enabled() or place.caller_of("function.py", "apply")):
+        if func is torch.tensor or not (torch.is_grad_enabled() or place.caller_of(*compat.CUSTOM_FUNCTION)):
             for tensor in tensors_in(args):
                 self.cut(tensor, "torch.tensor" if func is torch.tensor else "no_grad", place)

@@ -9,12 +9,11 @@ import re
 
 from workbench.capture.compat import Node
 
-_PRODUCT = {"self": (1,), "other": (0,)}
-_MATRICES = {"self": (1,), "mat2": (0,)}
-_NORM = {"input": (0, 1), "weight": (0,), "bias": ()}
+_MATRICES: dict[str, tuple[int, ...]] = {"self": (1,), "mat2": (0,)}
+_NORM: dict[str, tuple[int, ...]] = {"input": (0, 1), "weight": (0,), "bias": ()}
 
 _READ_FOR: dict[str, dict[str, tuple[int, ...]]] = {
-    "Mul": _PRODUCT,
+    "Mul": {"self": (1,), "other": (0,)},
     "Div": {"self": (1,)},
     "Mm": _MATRICES,
     "Bmm": _MATRICES,

@@ -3,7 +3,7 @@
 import copy
 import threading
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import msgspec
@@ -28,12 +28,15 @@ class Log:
         """Sequence numbers count for each thread apart, so only this thread's have a meaning."""
         self.pinned: set[int] = set()
         """Times that a finding will need, and whose detail thinning must keep."""
+        self.nodes_logged: Callable[[], int] = int
+        """How far that thread has got, for the others."""
         self._time = 0
         self._interned: dict[Any, int] = {}
 
     def now(self) -> int:
         time = self._time
-        if threading.get_ident() == self.thread and (fresh := compat.next_sequence_nr() + 1 << TICK_BITS) > time:
+        made = compat.next_sequence_nr() if threading.get_ident() == self.thread else self.nodes_logged()
+        if (fresh := (made + 1) << TICK_BITS) > time:
             time = fresh
         elif time & NODE_TICK < NODE_TICK - 1:
             time += 1
@@ -52,7 +55,7 @@ class Log:
         return self.intern(self.notes.words, word)
 
     def layout(self, tensor: Tensor) -> int:
-        key = (tensor.dtype, () if tensor.is_nested else tensor.shape, tensor.device)
+        key = (tensor.dtype, () if tensor.is_nested else tensor.size(), tensor.device)
         try:
             return self._interned[key]
         except (KeyError, TypeError):  # symbolic sizes cannot be hashed

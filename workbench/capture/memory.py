@@ -27,7 +27,7 @@ def geometry_of(tensor: Tensor) -> Geometry | None:
     """None for tensors without plain memory of their own: sparse, nested, meta, empty, and wrappers."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or compat.is_wrapper(tensor):
         return None
-    return _geometry(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size())
+    return _geometry(tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.element_size())
 
 
 @lru_cache(maxsize=4_096)

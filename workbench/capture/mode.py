@@ -115,7 +115,9 @@ class RecordingMode(TorchFunctionMode):
         return result
 
     def _prepare(self, place: Place, frame: FrameType) -> Callable[[Any, Any, Any], Any]:
-        place.special = any(place.caller_of(*call) for call in (compat.CHECKPOINT, compat.LOSS_SCALING))
+        place.special = any(
+            place.caller_of(*call) for call in (compat.CUSTOM_FUNCTION, compat.CHECKPOINT, compat.LOSS_SCALING)
+        )
         place.forward = _call if compat.debugger_is_attached() else stand_in_for(frame)
         return place.forward
 
@@ -172,9 +174,11 @@ class RecordingMode(TorchFunctionMode):
 
     def _in_special_place(self, role: Role, args: Any, kwargs: Any, result: Any, place: Place, made: int) -> None:
         state = self._state
+        if place.caller_of(*compat.CUSTOM_FUNCTION) and type(result) is Tensor and not result.requires_grad:
+            state.frontier.young.append(weakref.ref(result))  # it gets its node if `forward` returns it
         if place.caller_of(*compat.LOSS_SCALING):
             state.loss_is_scaled = True
-        elif state.at_home() and not named_targets(role, args, kwargs):
+        elif place.caller_of(*compat.CHECKPOINT) and state.at_home() and not named_targets(role, args, kwargs):
             state.silent.unchecked_saves = True
             if role is Role.NORM and kwargs.get("training", kwargs.get("use_input_stats")):
                 args, kwargs = args[:1], {"weight": kwargs.get("weight"), "bias": kwargs.get("bias")}

@@ -95,7 +95,7 @@ def _attributes(value: Any) -> Iterator[tuple[tuple[str, str], Any]]:
 def _parts(value: Any) -> Iterator[tuple[tuple[str, str], Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        for key, part in islice(dict.items(value), 2 * _ITEMS_FROM_EACH_END):
+        for key, part in list(islice(dict.items(value), 2 * _ITEMS_FROM_EACH_END)):
             if type(key) in _SCALARS:
                 yield (f"[{key!r}]", "dict"), part
     elif base := next((base for base in (list, tuple, deque) if issubclass(kind, base)), None):

@@ -18,6 +18,7 @@ from workbench.capture.log import Log
 from workbench.capture.saves import saves_of
 from workbench.capture.weights import Weights
 from workbench.trace.tables import (
+    COLUMNS,
     DTYPES,
     FIRST_TIME,
     NODE_TICK,
@@ -31,7 +32,7 @@ from workbench.trace.tables import (
 )
 
 SAVES_PER_WALK = 4_000
-"""Saves are logged for the explorer alone. In a larger graph, those of the other nodes are read if something goes wrong."""
+"""Saves are logged for the explorer alone. Those of further nodes are read only if something goes wrong."""
 _STAMP = "autograd-workbench"
 _EDGES, _SAVES = int(Read.EDGES), int(Read.SAVES)  # arithmetic on flags is slow
 
@@ -79,6 +80,10 @@ class Nodes:
         self._temporaries = count(TEMPORARY_LEAVES, -1)
         self._token = object()
 
+    def end(self) -> int:
+        """The first sequence number that has no site yet."""
+        return self.base + len(self.sites)
+
     def fill(self, end: int, site: int) -> None:
         """Give a site to the sequence numbers up to `end` that have none yet."""
         missing = end - self.base - len(self.sites)
@@ -103,7 +108,7 @@ class Nodes:
             return node_id(number)
         token, stamp = node.metadata.get(_STAMP, (None, 0))
         if token is not self._token or stamp not in self._older:
-            stamp = next(self._strangers) % NODE_TICK
+            stamp = NODE_TICK - next(self._strangers) % NODE_TICK  # walks go from new to old, and so do these
             node.metadata[_STAMP] = (self._token, stamp)
             self._older[stamp] = len(rows)
             rows.extend((stamp, operation, NONE, 0, 0))
@@ -224,7 +229,7 @@ class Nodes:
     def rebase(self, kept: Rows, alive: set[int]) -> None:
         """Start afresh at the current sequence number, with these rows as all that is known of the past."""
         self._log.replace("nodes", kept)
-        width = len(DTYPES["nodes"])
+        width = len(COLUMNS["nodes"])
         self._older = {node: width * row for row, node in enumerate(kept["time"].tolist()) if node in alive}
         self.base = compat.next_sequence_nr()
         del self.sites[:], self.operations[:], self._read[:], self._freed[:]

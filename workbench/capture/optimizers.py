@@ -105,7 +105,8 @@ class Optimizers:
     def _end(self, step: _Step, name: str, rate: object) -> None:
         state, (site, time, parameters) = self._state, step
         state.account_for_nodes(site=site)  # a differentiable optimizer makes nodes
-        call, versions, rows, stepped = state.log.word(name), state.weights.versions, [], []
+        call, versions, stepped = state.log.word(name), state.weights.versions, []
+        rows: list[int] = []
         for tensor, weight, before in parameters:
             after = tensor._version
             if weight != NONE:

@@ -42,7 +42,7 @@ class Recorder:
     def progress(self) -> tuple[int, int]:
         """Nodes and backwards so far. Safe to ask from another thread."""
         nodes, notes = self._state.nodes, self._state.log.notes
-        return nodes.base + len(nodes.sites) - nodes_before(notes.start), notes.backward_count
+        return nodes.end() - nodes_before(notes.start), notes.backward_count
 
     def at_home(self) -> bool:
         return self._state.at_home()

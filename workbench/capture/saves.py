@@ -58,7 +58,7 @@ def tensors_in(value: Any, depth: int = 2) -> list[Tensor]:
         return [value]
     found: list[Tensor] = []
     if depth and (kind is dict or issubclass(kind, (tuple, list))):
-        for part in value.values() if kind is dict else value:
+        for part in value.values() if type(value) is dict else value:
             if type(part) in _PLAIN:
                 found.append(part)
             elif type(part) not in _NUMBERS:

@@ -9,6 +9,7 @@ The mark says which chain of calls led to the frame, and its absence says that t
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -91,11 +92,12 @@ class Place:
 
     def caller_of(self, file: str, function: str) -> "Place | None":
         """Where the innermost running function of that name in torch was called."""
-        for place in reversed(self.chain):
-            code = place.call.bytecode.code
-            if place.call.origin.internal and code.co_name == function and code.co_filename.endswith(file):
-                return place.call.caller
-        return None
+        return self._callers.get((file, function))
+
+    @cached_property
+    def _callers(self) -> "dict[tuple[str, str], Place | None]":
+        calls = [place.call for place in self.chain if place.call.origin.internal]
+        return {(PurePath(c.bytecode.code.co_filename).name, c.bytecode.code.co_name): c.caller for c in calls}
 
 
 class Stacks:
@@ -111,7 +113,7 @@ class Stacks:
         self._known: dict[int, tuple[Bytecode, Origin]] = {}
 
     def locate(self, frame: FrameType, mark: bool = True) -> Place:
-        unknown = []
+        unknown: list[FrameType] = []
         place = None
         current: FrameType | None = frame
         while current is not None:

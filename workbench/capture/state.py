@@ -35,6 +35,7 @@ class State:
         self.loops = Loops(log, self.stacks, self._on_turn)
         self.weights = Weights(log)
         self.nodes = Nodes(log, self.weights)
+        log.nodes_logged = self.nodes.end
         self.frontier = Frontier(self.nodes)
         self.hidden = HiddenSaves(log, self.weights)
         self.silent = SilentWrites(log, self.nodes, self.frontier, self.hidden)
@@ -88,11 +89,11 @@ class State:
     def account_for_nodes(self, frame: FrameType | None = None, site: int = NONE) -> None:
         """Give sites to the nodes that were made without a call that we saw."""
         end = compat.next_sequence_nr()
-        if end <= self.nodes.base + len(self.nodes.sites) or not self.at_home():
+        if end <= self.nodes.end() or not self.at_home():
             return
         unannounced = self.opaque_sites[-1] if self.opaque_sites else site
         # `Function.apply` makes its node and then runs `forward`, whose first call to torch is what gives it away.
-        applied = frame and self.stacks.locate(frame, mark=False).caller_of("function.py", "apply")
+        applied = frame and self.stacks.locate(frame, mark=False).caller_of(*compat.CUSTOM_FUNCTION)
         if applied:
             self.silent.unchecked_saves = True
             self.nodes.fill(end - 1, unannounced)

@@ -28,7 +28,7 @@ class Weights:
     def __init__(self, log: Log) -> None:
         self._log = log
         # cuDNN's flattened recurrent weights share one storage and differ in their offsets.
-        self._index: dict[tuple[int, int], int] = {}
+        self._index: dict[tuple[int, object], int] = {}
         self._pins: dict[int, compat.Pin] = {}
         self._plain = 0
         self._unheld = _references_when_unheld()

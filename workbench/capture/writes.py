@@ -100,6 +100,8 @@ class Writes:
             flags = _VIEW * (base is not tensor) | _TRACKED * bool(made)
             flags |= _UNVERSIONED * (after == before or id(base) in self._data_aliases)
             self._log(attempt, target, after, place.site, flags, made)
+            if attempt.name == "set_" and (moved := compat.storage_of(tensor)) != storage:
+                self._log(attempt, target._replace(storage=moved), after, place.site, flags, made)
             if made and base.requires_grad:
                 state.frontier.young.append(weakref.ref(base))
                 if attempt.hidden and type(base.grad_fn) is compat.CopySlices:

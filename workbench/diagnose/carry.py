@@ -30,7 +30,7 @@ def find_carry(run: Run, program: Program, nodes: list[int], backward: int) -> C
     shown = holders[0] if holders else None
     name = "" if shown is None else shown.name if exact else shown.general_name
     cause = _cause(run, edges, loop, nodes[0], int(row["root"]), store)
-    if cause in ("state", "early") and loop not in run.trace.loops_at(row["site"]):
+    if cause in ("state", "early") and loop not in run.trace.loops_at(int(row["site"])):
         cause = "deferred"
     read = Event(run.trace.site_of(consumer), consumer)
     return Carry(cause, loop, edges, read, [holders for holders, _ in named if holders], name, store)

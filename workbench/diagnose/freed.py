@@ -26,7 +26,7 @@ def find(run: Run, program: Program) -> Iterator[Fault]:
 
 def _freed_by(run: Run, node: int) -> Event | None:
     row = run.trace.node(node)
-    if row is None or not row["freed"] or run.trace.backward(row["freed"]) is None:
+    if row is None or not row["freed"] or run.trace.backward(int(row["freed"])) is None:
         return None
     return backward_event(run.trace, int(row["freed"]))
 

@@ -78,7 +78,7 @@ def _least(run: Run, census: Census) -> int:
 
 def _growing(run: Run, loop: int, alive: dict[int, Ints]) -> list[Census]:
     """The censuses that show growth, the last first. None if the last shows that old turns were let go."""
-    found = []
+    found: list[Census] = []
     for census in reversed(run.notes.censuses):
         numbers = np.unique(_turns_of(run, loop, alive[census.time])[1])
         turns = run.iterations.turns(loop)

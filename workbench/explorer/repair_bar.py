@@ -38,7 +38,7 @@ class RepairBar:
         if not choices or shown.plan is None:
             return
         self._choice = controls.add(widgets.Dropdown, options=choices, description="Repair")
-        self._choice.observe(lambda _: self._running or self._reset(""), "value")
+        self._choice.observe(lambda _: None if self._running else self._reset(""), "value")
         self._try = controls.button("Try it", self._press, button_style="primary")
         self._status = controls.add(widgets.HTML)
         buttons = [self._choice, self._try, controls.button("Insert repaired cell", self._insert_cells)]

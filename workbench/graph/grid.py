@@ -78,9 +78,8 @@ class Grid:
 
     def _in_running_order(self, times: Ints, lines: Ints, count: int) -> list[int]:
         """Each line goes behind the one that came before it in the first iteration that ran it."""
-        first = np.full(len(self.timeline.columns) * count, NEVER)
-        np.minimum.at(first, self.timeline.column_of(times) * count + lines, times)
-        first = first.reshape(-1, count)
+        first = np.full((len(self.timeline.columns), count), NEVER)
+        np.minimum.at(first.reshape(-1), self.timeline.column_of(times) * count + lines, times)
         order: list[int] = []
         for column in np.unique((first < NEVER).argmax(axis=0)):
             ran = np.argsort(first[column], kind="stable")[: (first[column] < NEVER).sum()].tolist()

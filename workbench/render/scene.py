@@ -142,7 +142,7 @@ class Scene:
             weight = weight_of(node)
             record = None if weight is None else trace.notes.weights[weight]
             name = (record and record.name) or ("leaf" if node < 0 else "not kept")
-            return found | {"leaf": True, "name": name, "layout": phrases.layout(record and record.layout)}
+            return found | {"leaf": True, "name": name, "layout": phrases.layout(record.layout if record else None)}
         row = grid.nodes[index]
         site = int(row["site"])
         stacks.setdefault(site, phrases.stack(site))

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from workbench.repair import edits
 from workbench.repair.context import Context, in_one_block
@@ -128,7 +128,7 @@ def _is_step(statement: ast.stmt) -> bool:
     return variables.called(getattr(statement, "value", statement)) == "step"
 
 
-def _fed_by(statements: list[ast.stmt], starts: list[ast.stmt]) -> list[ast.stmt]:
+def _fed_by(statements: Sequence[ast.stmt], starts: list[ast.stmt]) -> list[ast.stmt]:
     found, names = [], set[str]()
     for statement in statements:
         if statement in starts or (variables.reads(statement) & names and variables.binds(statement)):
@@ -224,7 +224,8 @@ def loop_statement(context: Context, loop: int) -> tuple[Code, Loop, int] | None
 def _definitions(context: Context, code: Code, loop: Loop, depth: int) -> list[tuple[Code, ast.stmt]]:
     """The statements outside the loop that made the carried tensors, or the object that has cached one."""
     assert context.fault.carry is not None
-    trace, found = context.run.trace, []
+    trace = context.run.trace
+    found: list[tuple[Code, ast.stmt]] = []
     for site in {
         trace.site_of(node)
         for node in (context.fault.conflicts[0].node, *(old for _, old in context.fault.carry.crossings))

@@ -64,7 +64,8 @@ def _may_fill(storing: Storing, holder: Holder, steps: int) -> bool:
 def _rest(storing: Storing, holder: Holder, steps: int) -> tuple[tuple[str, str], ...]:
     target = storing.target
     while isinstance(target, ast.Subscript) and not isinstance(getattr(target.slice, "value", None), str):
-        target, steps = target.value, steps + (not isinstance(target.slice, ast.Slice))
+        steps += not isinstance(target.slice, ast.Slice)
+        target = target.value
     assigns_item = isinstance(storing.target, ast.Subscript) and isinstance(storing.target.ctx, ast.Store)
     return holder.steps[steps + (storing.adds and not assigns_item) :]
 

@@ -104,7 +104,7 @@ class Trace:
     def line_at(self, site: int) -> tuple[int, int] | None:
         """The source and line by which sites are grouped."""
         frame = self.frame_at(site)
-        return frame and (frame.source, frame.line)
+        return (frame.source, frame.line) if frame else None
 
     def code(self, source: int, line: int) -> str:
         if source not in self._lines:

@@ -93,7 +93,7 @@ def main(folder: Path) -> None:
     cards = wording.answer(run, faults, [[] for _ in faults]).cards
     backwards = [trace.backward(fault.time) for fault in faults]
     outcome = Outcome(
-        error=error and f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}",
+        error=None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0][:200],
         findings=[(fault.kind, plain(card.headline)) for fault, card in zip(faults, cards, strict=True)],
         backward=next((int(row["number"]) for row in backwards if row is not None), None),
         trained=[weight.name for weight in trace.notes.weights if weight.name and weight.has_gradient],

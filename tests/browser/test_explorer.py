@@ -1,0 +1,141 @@
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+from support.cases import STARTING, read_case
+from support.lab import click_marker, painted
+from support.shell import run_cells
+
+import workbench
+
+expect.set_options(timeout=90_000)
+
+NASTY = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> $a$ 梯度"
+NASTY_CELL = f"""%%gradcheck
+box = {{}}
+for _ in range(2):
+    box[{NASTY!r}] = box.get({NASTY!r}, w).exp()
+    box[{NASTY!r}].sum().backward()"""
+NASTY_CELLS = ["import torch\nw = torch.ones(2, requires_grad=True)", NASTY_CELL]
+
+
+def move_slider(notebook, key, iteration):
+    notebook.page.locator(".widget-slider .noUi-handle").press(key)
+    expect(notebook.explorer).to_have_attribute("data-iteration", str(iteration))
+
+
+@pytest.mark.parametrize(
+    ("name", "conflicts", "saved"),
+    zip(STARTING, (1, 1, 2), ("saved at version 1, then 2", "saved at version 1, then 8", "then 36"), strict=True),
+)
+def test_a_starting_case_is_painted_stepped_and_opened(open_notebook, name, conflicts, saved):
+    notebook = open_notebook(read_case(name).cells).run_all()
+    explorer = notebook.explorer
+    assert (painted(explorer)["reached"], painted(explorer)["failed"]) == (conflicts, 1)
+    expect(notebook.page.locator("[data-awb-picture]")).to_be_hidden()
+    click_marker(explorer, "reached")
+    expect(explorer.locator(".awb-details")).to_contain_text("conflict: backward reached it")
+    click_marker(explorer, "leaf", "operations")
+    expect(explorer.locator(".awb-details")).to_contain_text("□ leaf")
+    explorer.get_by_role("button", name="Operations", exact=True).click()
+    expect(explorer.locator(".awb-details")).to_contain_text(saved)
+    explorer.get_by_role("button", name="Lines", exact=True).click()
+    if "rainfall" in name:  # it fails in its first iteration, so there are only phases to step through
+        explorer.get_by_role("button", name="forward", exact=True).click()
+        expect(explorer).to_have_attribute("data-moment", "0")
+    else:
+        move_slider(notebook, "Home", 0)
+    assert not {"reached", "failed"} & set(painted(explorer))
+    assert not notebook.errors
+
+
+def test_a_node_turns_red_at_the_step_that_changes_its_tensor(open_notebook):
+    notebook = open_notebook(read_case("rollout_encoder_buffer").cells).run_all()
+    explorer, page = notebook.explorer, notebook.page
+    page.get_by_role("button", name="Jump to the first conflict").click()
+    expect(page.locator(".widget-slider .widget-readout")).to_have_text("7")
+    expect(explorer).to_have_attribute("data-iteration", "7")
+    assert painted(explorer)["changed"] == 8
+    moment = int(explorer.get_attribute("data-moment"))
+    explorer.press("ArrowLeft")
+    expect(explorer).to_have_attribute("data-moment", str(moment - 1))
+    assert "changed" not in painted(explorer)
+    page.get_by_title("Next iteration").click()
+    expect(explorer.locator(".awb-panel").first).to_contain_text("version 3")
+    assert painted(explorer, "drift")["version"] == 9
+    page.locator(".widget-play button").first.click()
+    expect(explorer).to_have_attribute("data-iteration", "14")
+    explorer.get_by_role("searchbox").fill("weight_hh")
+    expect(explorer.locator(".awb-match")).to_contain_text(["self.lstm(joined)"])
+
+
+def test_trying_and_inserting_a_repair_leave_the_kernel_and_the_cells_alone(open_notebook):
+    state = "print(len(memory), hash(tuple(p.sum().item() for p in encoder.parameters())), torch.get_rng_state().sum())"
+    notebook = open_notebook([*read_case("rollout_encoder_buffer").cells, state]).run_all()
+    page, sources = notebook.page, notebook.sources()
+    expect(notebook.output(2)).to_contain_text("15 ")
+    before = notebook.output(2).inner_text()
+    page.get_by_role("button", name="Try it").click()
+    expect(page.locator(".awb-trial")).to_contain_text("In[1]  import torch")
+    page.get_by_role("button", name="Replay these cells").click()
+    expect(page.locator(".awb-trial")).to_contain_text("The fault is gone")
+    notebook.run(2)
+    expect(notebook.output(2)).to_have_text(before)
+    page.get_by_role("button", name="Insert repaired cell").click()
+    expect(page.locator(".awb-trial")).to_contain_text("in a new cell below")
+    assert notebook.sources() == [
+        *sources[:2],
+        sources[1].replace("append(state)", "append(state.detach())"),
+        sources[2],
+    ]
+
+
+def test_names_stay_text_and_the_answer_outlives_the_kernel(open_notebook):
+    notebook = open_notebook(NASTY_CELLS).run_all()
+    page = notebook.page
+    expect(page.locator(".awb-headline")).to_contain_text("<script>window.hacked = 1</script>")
+    expect(notebook.explorer.locator(".annotation-text")).to_contain_text("<script>")
+    click_marker(notebook.explorer, "reached")
+    expect(notebook.explorer.locator(".awb-details")).to_contain_text("$a$ 梯度")
+    assert page.evaluate("[window.hacked, document.querySelectorAll('mjx-container').length]") == [None, 0]
+    notebook.command("docmanager:save")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.reload()
+    expect(page.locator(".awb-headline")).to_contain_text("led backward into a graph")
+    expect(page.locator(".jp-OutputArea img")).to_be_visible()
+    assert page.locator(".jp-OutputArea img").evaluate("image => image.naturalWidth") > 0
+    command = [sys.executable, "-m", "nbconvert", "--to=html", "--stdout", notebook.path]
+    exported = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "led backward into a graph" in exported
+    assert "data:image/svg+xml" in exported
+
+
+def test_a_healthy_model_in_a_dark_and_narrow_window(open_notebook):
+    notebook = open_notebook(read_case("clean_truncated_bptt").cells, width=620).run_all()
+    explorer = notebook.explorer
+    assert painted(explorer)["freed"] > 0
+    expect(explorer.locator(".awb-panels")).to_contain_text("state[0]")
+    assert explorer.evaluate("root => root.scrollWidth <= root.clientWidth")
+    notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(explorer.locator(".awb-graph .xtick text").first).to_have_css("fill", "rgb(168, 175, 184)")
+
+
+@pytest.mark.parametrize(("cells", "last"), [(read_case("rollout_encoder_buffer").cells, 14), (NASTY_CELLS, 1)])
+def test_the_offline_page_of_a_saved_trace_steps_without_a_network(browser, tmp_path, cells, last):
+    run_cells(cells).reports[0].save(tmp_path / "run.trace")
+    workbench.load(tmp_path / "run.trace").to_html(tmp_path / "page.html")
+    page, requests = browser.new_page(offline=True), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+    explorer = page.locator(".awb-explorer")
+    expect(explorer).to_have_attribute("data-iteration", str(last))
+    click_marker(explorer, "reached")
+    expect(explorer.locator(".awb-details")).to_contain_text("conflict")
+    explorer.press("Escape")
+    page.get_by_role("slider").fill("0")
+    expect(explorer).to_have_attribute("data-iteration", "0")
+    assert "reached" not in painted(explorer)
+    assert page.evaluate("window.hacked") is None
+    assert all(url.startswith(("file:", "data:")) for url in requests)
+    page.close()

@@ -1,0 +1,62 @@
+"""The thresholds are lowered so that a short run is thinned many times. benchmarks/scale.py has the real sizes."""
+
+import pytest
+from support.programs import recorded
+
+from workbench.capture import thinning
+
+LOOP = """
+    net, x, memory = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), torch.ones(2), []
+    opt = torch.optim.SGD(net.parameters(), lr=1e-4)
+    for step in range({steps}):
+        out = net(x)
+        if {keep}:
+            memory.append(net(x))
+        if step == {steps} - 1:
+            out = out + memory[{index}]
+        opt.zero_grad()
+        out.backward()
+        opt.step()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _small_thresholds(monkeypatch):
+    monkeypatch.setattr(thinning, "THIN_AT", 200_000)
+
+
+def test_a_graph_from_the_first_iteration_is_explained_at_the_last():
+    report = recorded(LOOP.format(steps=6_000, keep="step == 0", index=0))
+    (finding,) = report.findings
+    assert (finding.names[0], finding.version - finding.saved_version) == ("net.1.weight", 5_999)
+    sites = (finding.saved, finding.carried[0], finding.writes[0], finding.backward)
+    assert [(site.line, site.iteration) for site in sites] == [(6, 0), (6, 0), (11, 0), (10, 5_999)]
+    assert "5,999 times" in str(report)
+    assert len(report._run.trace.writes) < 6_000
+
+
+def test_the_timeline_of_a_thinned_run_keeps_its_shape():
+    scene = recorded(LOOP.format(steps=6_000, keep="step == 0", index=0))._shown().scene().overview()
+    points = zip(scene["columns"], scene["weights"][0]["version"], strict=True)
+    known = [(column["range"][1], version) for column, version in points if column["range"] and version is not None]
+    assert len(known) > 100
+    assert all(version == min(last + 2, 6_000) for last, version in known)
+
+
+def test_past_the_limit_the_report_says_what_was_dropped(monkeypatch):
+    monkeypatch.setattr(thinning, "LIMIT", 1 << 19)
+    report = recorded(LOOP.format(steps=3_000, keep="True", index=-2))
+    assert report.findings[0].saved.iteration == 2_998
+    assert "reached its limit of 0.5 MiB" in str(report)
+
+
+def test_a_long_chain_needs_no_recursion():
+    report = recorded("""
+        y = first = torch.ones((), requires_grad=True).exp()
+        for _ in range(30_000):
+            y = y + 1
+        first += 1
+        y.backward()
+    """)
+    assert report.findings[0].saved.line == 1
+    assert report._shown().scene().with_operations()["findings"][0]["path"]

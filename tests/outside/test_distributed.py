@@ -1,0 +1,74 @@
+"""Two real processes, with gloo on the loopback."""
+
+import os
+import socket
+import sys
+
+import pytest
+from support.commands import python, workbench
+
+import workbench as api
+
+SCRIPT = """import sys, torch
+from torch import nn, distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+if sys.argv[1] == "fsdp":
+    from torch.distributed.fsdp import fully_shard
+    torch.manual_seed(0)
+    model = fully_shard(net, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+else:
+    model = DistributedDataParallel(net)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(3):
+    loss = model(torch.randn(8, 4)).square().mean()
+    if sys.argv[1] == "twice":
+        loss = loss + model(torch.randn(8, 4)).square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+if dist.get_rank() == 0:
+    print(loss.item().hex())
+dist.destroy_process_group()
+"""
+WATCHED = ["-m", "workbench", "run", "--save", "run.trace"]
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    def launch(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return python(tmp_path, "-m", "torch.distributed.run", *options, *arguments, env=environment)
+
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return launch
+
+
+def test_the_buffer_broadcast_is_told_once_for_both_ranks_and_repaired(torchrun, tmp_path):
+    assert torchrun(*WATCHED, "train.py", "twice").returncode != 0
+    shown = workbench(tmp_path, "show", "run.trace").stdout
+    assert shown.startswith("On ranks 0 and 1: net.1.running_")
+    assert shown.count("was changed after") == 1
+    assert "DistributedDataParallel broadcasts" in shown
+    finding = api.load(tmp_path / "run.rank1.trace").findings[0]
+    assert (finding.saved.line, finding.writes[0].line) == (16, 18)
+    lines = SCRIPT.splitlines(keepends=True)
+    (edit,) = finding.repairs[0].edits
+    lines[edit.line - 1 : edit.line - 1 + edit.remove] = [edit.insert]
+    (tmp_path / "train.py").write_text("".join(lines))
+    assert torchrun(*WATCHED, "train.py", "twice").returncode == 0
+    assert "On ranks 0 and 1: No autograd fault" in workbench(tmp_path, "show", "run.trace").stdout
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_healthy_run_is_unchanged(torchrun, tmp_path, kind):
+    plain, watched = torchrun("train.py", kind), torchrun(*WATCHED, "train.py", kind)
+    assert (plain.returncode, watched.returncode, watched.stdout) == (0, 0, plain.stdout)
+    for rank in (0, 1):
+        assert str(api.load(tmp_path / f"run.rank{rank}.trace")).endswith("3 backwards over 3 iterations.")

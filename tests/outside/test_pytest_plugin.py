@@ -1,0 +1,43 @@
+import pytest
+from support.commands import python
+
+TESTS = """import sys
+
+def test_stale():
+    import torch
+    y = torch.ones(2, requires_grad=True).exp()
+    y += 1
+    y.sum().backward()
+
+def test_silent():
+    import torch
+    z = torch.ones(2, requires_grad=True).exp()
+    z.data += 1
+    z.sum().backward()
+
+def test_light():
+    assert not {"torch", "numpy", "workbench.recording"} & set(sys.modules)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "test_model.py").write_text(TESTS)
+    return lambda *arguments: python(tmp_path, "-m", "pytest", "-p", "no:hypothesispytest", *arguments).stdout
+
+
+def test_a_failing_test_is_explained(run):
+    said = run("--explain-autograd", "-k", "not light")
+    assert "1 failed, 1 passed" in said
+    assert "y was changed after it was saved" in said
+    assert "capture/" not in said
+
+
+def test_a_silent_finding_can_fail_a_test(run):
+    said = run("--fail-on-silent-autograd", "-k", "silent")
+    assert "1 failed" in said
+    assert "z was changed after it was saved for backward, and PyTorch did not notice" in said
+
+
+def test_without_the_flag_nothing_heavy_is_imported(run):
+    assert "1 passed" in run("-k", "light")

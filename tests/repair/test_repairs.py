@@ -1,0 +1,93 @@
+import pytest
+import torch
+from support.cases import STARTING, case_names, read_case
+from support.programs import only_finding
+from support.shell import repaired, run_cells
+
+from workbench.repair.edits import KEEPS_GRADIENTS
+
+SETUP = "import torch\nfrom torch import nn"
+
+
+@pytest.mark.parametrize("name", case_names("stale", "silent", "freed", "refused", "leak", "nan"))
+def test_every_repair_that_is_offered_removes_the_fault(name):
+    cells = read_case(name).cells
+    finding = run_cells(cells).findings[0]
+    assert finding.repairs
+    for repair in finding.repairs:
+        if "no gradient at all" not in repair.effect:  # hand-written updates then have nothing to subtract
+            outcome = run_cells(repaired(cells, repair))
+            assert (outcome.error, outcome.findings) == (None, []), repair
+
+
+@pytest.mark.parametrize("name", STARTING)
+def test_the_first_repair_trains_as_the_twin_does(name):
+    cells = read_case(name).cells
+    ours = run_cells(repaired(cells, run_cells(cells).findings[0].repairs[0])).tensors()
+    torch.testing.assert_close(ours, run_cells(read_case(f"{name}.fixed").cells).tensors())
+
+
+UNCHANGED = {
+    "out_of_place": "volume_block_adds_skip_after_relu",
+    "clone": "rainfall_runoff_unit_hydrograph",
+    "keep_copies": "first_order_maml_restores_weights_early",
+    "copy_array": "env_reuses_observation_array",
+    "save_for_backward": "shared_mask_workspace_on_ctx",
+}
+
+
+@pytest.mark.parametrize("action", sorted(KEEPS_GRADIENTS))
+def test_gradients_are_unchanged_where_a_repair_says_so(action):
+    cells = read_case(UNCHANGED[action]).cells
+    report = run_cells(cells).reports[-1]
+    repair = report.findings[0].repairs[[repair.action for repair in report._repairs[0]].index(action)]
+    assert "Gradients are unchanged" in repair.effect
+    # No hook reaches an attribute of ctx, so there the function is made to copy it.
+    copying = [cell.replace("ctx.mask = workspace", "ctx.mask = workspace + False") for cell in cells]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        true = run_cells(copying, checked=False).tensors()
+    assert any(name.endswith(".grad") for name in true)
+    torch.testing.assert_close(run_cells(repaired(cells, repair)).tensors(), true)
+
+
+def test_an_edit_keeps_comments_formatting_and_non_latin_text():
+    cell = "%%gradcheck\nвес = torch.ones(2, requires_grad=True).exp()\nif True:\n\tвес  *= 1 + 2   # κείμενο\nвес.sum().backward()"
+    repair = run_cells([SETUP, cell]).findings[0].repairs[0]
+    assert repaired([SETUP, cell], repair)[1] == cell.replace("вес  *= 1 + 2", "вес = вес * (1 + 2)")
+
+
+def test_a_write_that_an_alias_reads_is_not_made_out_of_place():
+    finding = only_finding("""
+        y = torch.ones(2, requires_grad=True).exp()
+        same = y
+        y += 1
+        same.sum().backward()
+    """)
+    assert [repair.edits[0].insert for repair in finding.repairs] == [
+        "y = torch.ones(2, requires_grad=True).exp().clone()\n"
+    ]
+
+
+def test_a_gan_is_not_told_to_put_off_its_step():
+    repairs = run_cells(read_case("gan_both_losses_from_one_verdict").cells).findings[0].repairs
+    assert "again from the current weights" in repairs[0].title
+    assert not any("Move" in repair.title for repair in repairs)
+
+
+def test_a_list_of_states_is_detached_item_by_item():
+    finding = only_finding("""
+        cells, x = [nn.LSTMCell(2, 2) for _ in range(2)], torch.ones(1, 2)
+        states = [None, None]
+        for step in range(3):
+            states = [cell(x, state) for cell, state in zip(cells, states)]
+            (states[0][0] + states[1][0]).sum().backward()
+    """)
+    expected = "states = [tuple(item.detach() for item in part) for part in states]"
+    assert finding.repairs[0].edits[0].insert.strip() == expected
+
+
+def test_with_no_safe_edit_the_repair_is_told_in_words():
+    cell = "%%gradcheck --nan\ntorch.zeros(2, requires_grad=True).atan2(w := nn.Parameter(torch.zeros(2))).pow(-1).sum().backward()"
+    report = run_cells([SETUP, cell.replace(".pow(-1)", ".reciprocal()")]).reports[0]
+    assert report.findings[0].repairs == ()
+    assert "No safe edit is known" in str(report)

@@ -1,0 +1,67 @@
+import subprocess
+import sys
+
+import pytest
+from support.cases import read_case
+from support.shell import run_cells
+
+import workbench
+from workbench.trace.records import Source
+from workbench.trial.dependencies import cells_needed
+
+FAULT = "%%gradcheck\ny = w.exp()\n{}\ny.sum().backward()"
+SETUP = "import os, time, torch\nw = torch.ones(2, requires_grad=True)"
+
+
+def test_a_trial_lists_its_cells_and_compares_with_true_gradients(capsys):
+    setup, cell = read_case("rainfall_runoff_unit_hydrograph").cells
+    report = run_cells([setup, "unrelated = 1", cell]).reports[0]
+    capsys.readouterr()
+    trial = report.try_repair()
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert listed == ["In[1]", "In[3]"]
+    assert (trial.verdict, trial.findings, trial.without_gradient) == ("repaired", (), ())
+    assert trial.gradient_difference < 1e-6
+
+
+def test_a_trial_names_the_parameters_that_a_repair_cuts_off():
+    trial = run_cells(read_case("gan_one_fake_for_three_steps").cells).reports[0].try_repair(repair=1)
+    assert "painter.0.weight" in trial.without_gradient or "does not require grad" in trial.error
+
+
+def test_a_replay_without_the_fault_proves_nothing():
+    cell = FAULT.format("if os.getpid() == int('{}'):\n    y += 1".format(__import__("os").getpid()))
+    trial = run_cells([SETUP, cell]).reports[0].try_repair()
+    assert trial.verdict == "inconclusive"
+    assert "proves nothing" in str(trial)
+
+
+def test_a_trial_has_a_time_limit():
+    assert run_cells([SETUP, FAULT.format("y += 1")]).reports[0].try_repair(timeout=0.2).verdict == "timed_out"
+
+
+def test_asking_for_a_repair_that_is_not_there():
+    with pytest.raises(workbench.WorkbenchError, match="no repair 9"):
+        run_cells([SETUP, FAULT.format("y += 1")]).reports[0].try_repair(repair=9)
+
+
+def test_a_repair_in_an_imported_file_is_tried_without_touching_the_file(tmp_path):
+    model = "def forward(w):\n    y = w.exp()\n    y += 1\n    return y\n"
+    (tmp_path / "model.py").write_text(model)
+    (tmp_path / "train.py").write_text(
+        "import sys, torch, workbench, model\nw = torch.ones(2, requires_grad=True)\n"
+        "try:\n    with workbench.record() as recording:\n        model.forward(w).sum().backward()\n"
+        "except RuntimeError:\n    print(recording.report.try_repair())\n"
+    )
+    said = subprocess.run(
+        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=100
+    ).stdout
+    assert "The fault is gone" in said
+    assert (tmp_path / "model.py").read_text() == model
+
+
+def test_only_the_cells_that_matter_are_replayed():
+    texts = ["import torch", "def f(): return scale", "net = 1", "net = build()", "print(net)", "net.train()"]
+    texts += ["net.crash()", "scale = 2", "torch.manual_seed(1)", "other = torch.ones(1)", "net(f())"]
+    history = [Source(f"In[{n}]", text, n) for n, text in enumerate(texts)]
+    assert [cell.cell for cell in cells_needed(history, failed={6}, required=())] == [0, 1, 3, 5, 7, 8, 10]
