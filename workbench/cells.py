@@ -9,7 +9,7 @@ from workbench.trace.records import Source
 
 
 def running_shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
 
 
 def _source(number: int, text: str) -> Source:
@@ -32,16 +32,19 @@ class Cells:
     def find(self, file: str) -> tuple[Source, int] | None:
         """The cell that code with this file name came from, and how many of its lines that code's numbering skips."""
         if file in ("<timed exec>", "<timed eval>") and (history := self.history()):
-            magics = re.match(r"(%%.*\n)+\s*?(?=[^\n]*\S)", history[-1].text)
-            return (history[-1], magics[0].count("\n")) if magics else None
+            above = re.match(r"(?s:.*?)^%%time.*\n(\s*\n)*", history[-1].text, re.MULTILINE)
+            return (history[-1], above[0].count("\n")) if above else None
         label = self._shell.compile.format_code_name(file)
         found = label and re.fullmatch(r"In\[(\d+)\]", label[1])
         if not found:
             return None
         number, compiled = int(found[1]), "".join(linecache.getlines(file))
         history = self._shell.history_manager
-        # A cell that was run without being stored borrows the next cell's number.
-        is_stored = history and [text.strip() for text in history.input_hist_parsed[number : number + 1]] == [
-            compiled.strip()
-        ]
-        return _source(number, history.input_hist_raw[number] if is_stored else compiled), 0
+        if history and [text.strip() for text in history.input_hist_parsed[number : number + 1]] == [compiled.strip()]:
+            return _source(number, history.input_hist_raw[number]), 0
+        # It was run without being stored, as `%%capture` runs the rest of its cell, and its number is not its own.
+        for outer in self.history()[-1:]:
+            body = re.sub(r"\Aget_ipython\(\)\.gradcheck.*", "", compiled).rstrip()
+            if body and outer.text.rstrip().endswith(body):
+                return outer, outer.text.rstrip().count("\n") - body.count("\n")
+        return Source("<cell>", compiled), 0

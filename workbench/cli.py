@@ -1,12 +1,14 @@
 """`autograd-workbench run` and `autograd-workbench show`."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from workbench.capture import launch
 from workbench.errors import WorkbenchError
 from workbench.options import Options
 
@@ -51,8 +53,6 @@ def _run(arguments: argparse.Namespace) -> int | str | None:
     for path in filter(None, paths):
         check_writable(path)
     recording = Recording(Options.of(arguments))
-    from workbench.capture import launch
-
     try:
         code, namespace = launch.prepare(program[0], program[1:], arguments.is_module)
     except SyntaxError as mistake:
@@ -67,8 +67,9 @@ def _run(arguments: argparse.Namespace) -> int | str | None:
         status = _end_with(error)
         try:
             label = "" if own_rank() is None else f" (rank {own_rank()})"
-            sys.stdout.flush()
-            print(f"\nautograd-workbench{label}: {recording.report}", file=sys.stderr)
+            launch.flush()
+            with contextlib.suppress(ValueError, OSError):
+                print(f"\nautograd-workbench{label}: {recording.report}", file=sys.stderr)
             recording.report._write(*paths)
         except WorkbenchError as problem:  # the program's own status stands
             print(f"autograd-workbench: {problem}", file=sys.stderr)
@@ -79,11 +80,9 @@ def _run(arguments: argparse.Namespace) -> int | str | None:
 
 def _end_with(error: BaseException | None) -> int | str | None:
     """Show an error as Python would, and give the status that it would exit with."""
-    from workbench.capture.launch import Terminated
-
     if error is None or isinstance(error, SystemExit):
         return error.code if error else 0
-    if not isinstance(error, Terminated):
+    if not isinstance(error, launch.Terminated):
         sys.excepthook(type(error), error, error.__traceback__)
     return 1
 

@@ -3,10 +3,13 @@
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from workbench.capture.arrival import TorchArrival
+from workbench.capture.tracebacks import hide_our_frames
 from workbench.cells import Cells, running_shell
 from workbench.errors import WorkbenchError
 from workbench.options import Options
@@ -16,7 +19,9 @@ from workbench.report import Report
 from workbench.trial.plan import Origin
 
 if TYPE_CHECKING:
-    from workbench.capture.recorder import Recorder
+    from workbench.capture.recorder import Position, Recorder
+
+_NOT_YET = "The report is ready once the `with` block has ended."
 
 
 def record(*, nan: bool = False, watch: str | Iterable[str] = (), values: bool = False) -> "Recording":
@@ -32,12 +37,9 @@ def record(*, nan: bool = False, watch: str | Iterable[str] = (), values: bool =
 
 
 def require_torch() -> None:
+    """Does not import it: the program may have settings to make first."""
     if importlib.util.find_spec("torch") is None:
         raise WorkbenchError("Recording needs PyTorch, which is not installed here. Run: pip install torch")
-    try:
-        importlib.import_module("workbench.capture.recorder")
-    except (ImportError, AttributeError) as error:
-        raise WorkbenchError(f"Recording needs PyTorch 2.10 or later, which could not be imported: {error}") from error
 
 
 class Recording:
@@ -47,12 +49,15 @@ class Recording:
         self._options = options
         self._recorder = recorder
         self._frame: FrameType | None = None
-        self._began: tuple[int, int, int, int] | None = None
+        self._position: Position | None = None
         """Set while this recording runs within another, whose recorder it then shares."""
-        self._running = False
+        self._begin: Callable[[], None] | None = None
+        """Set from start to stop."""
+        self._begun = False
+        self._arrival: TorchArrival | None = None
         self._origin: Origin | None = None
         self._report: Report | None = None
-        self._failure = "The report is ready once the `with` block has ended."
+        self._failure = _NOT_YET
 
     @property
     def report(self) -> Report:
@@ -69,41 +74,59 @@ class Recording:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, entry: TracebackType | None) -> None:
-        from workbench.capture.names import local_values
-
         frame, self._frame = self._frame, None
-        self._stop(error, local_values(frame) if frame else {})
+        self._stop(error, frame)
         self._annotate(error)
 
     def _start(self, outside: CodeType | None, namespace: Mapping[str, Any], origin: Origin | None = None) -> None:
-        from workbench.capture.recorder import Recorder
-
-        if self._running:
+        if self._begin:
             raise WorkbenchError("This recording is already running. Call record() again for another.")
         shell = running_shell()
-        cells = shell and Cells(shell)
+        cells = Cells(shell) if shell else None
         self._origin = Origin.of_cells(cells.history(), cells.failed()) if cells else origin
-        if Recorder.running:
-            if not Recorder.running.at_home():
-                raise WorkbenchError("Another thread is recording, and only one can at a time.")
-            self._recorder, self._began = Recorder.running, Recorder.running.position()
+        self._report, self._failure, self._begun = None, _NOT_YET, False
+        self._begin = partial(self._begin_watching, outside, namespace, cells)
+        if "torch" in sys.modules:
+            self._begin()
         else:
-            self._recorder = self._recorder if self._recorder and self._recorder.reusable else Recorder()
-            self._began = None
-            self._recorder.start(self._options, outside, namespace, cells.find if cells else None)
-        self._running = True
+            self._arrival = TorchArrival(self._begin)
 
-    def _stop(self, error: BaseException | None, variables: Mapping[str, Any] | None = None) -> None:
-        """Never raises, short of an interrupt: what went wrong here is told when the report is asked for."""
-        from workbench.capture.tracebacks import hide_our_frames
-
-        assert self._recorder is not None
-        self._running, self._report = False, None
+    def _begin_watching(self, outside: CodeType | None, namespace: Mapping[str, Any], cells: Cells | None) -> None:
+        """Never raises: the user's code has to run in any case, and what went wrong is told in place of the report."""
+        self._begun, recorder, self._recorder, self._position = True, self._recorder, None, None
         try:
-            if self._began is None:
+            from workbench.capture.recorder import Recorder
+
+            if Recorder.running is None:
+                recorder = recorder if recorder and recorder.reusable else Recorder()
+                recorder.start(self._options, outside, namespace, cells.find if cells else None)
+                self._recorder = recorder
+            elif Recorder.running.at_home():
+                self._recorder, self._position = Recorder.running, Recorder.running.join(self._options)
+            else:
+                self._failure = "Nothing was recorded: another thread was recording, and only one can at a time."
+        except ImportError as error:
+            self._failure = f"Nothing was recorded: that needs PyTorch 2.10 or later. {error}"
+        except Exception:
+            self._failure = own_error(traceback.format_exc())
+
+    def _stop(self, error: BaseException | None, frame: FrameType | None = None) -> None:
+        """Never raises either, short of an interrupt. `frame` is that of the `with` block."""
+        begin, self._begin = self._begin, None
+        if self._arrival:
+            self._arrival.cancel()
+        if begin and not self._begun:
+            if "torch" in sys.modules:
+                self._failure = "Nothing was recorded: torch was first imported on another thread. Import it before."
+                return
+            begin()
+        if self._recorder is None:
+            return
+        try:
+            if self._position is None:
                 self._recorder.uninstall()
             hide_our_frames(error)
-            trace = self._recorder.trace(error, variables, self._began)
+            trace = self._recorder.trace(error, frame, self._position)
             known = {source.text for source in trace.notes.sources}
             # A repair may have to edit a cell of which nothing ran here, such as the one that built the model.
             trace.notes.sources += [

@@ -24,7 +24,7 @@ from workbench.syntax.code import Program
 from workbench.trace import file
 from workbench.trace.trace import Trace
 from workbench.trial.plan import Origin, Plan, plan_for
-from workbench.trial.verdict import TIME_LIMIT, Trial, run_trial
+from workbench.trial.verdict import IN_REPLAY, TIME_LIMIT, Trial, run_trial
 
 StrPath = str | os.PathLike[str]
 
@@ -126,6 +126,8 @@ class Report:
 
         The replayed cells are printed first. Their side effects, such as writing files, happen again.
         """
+        if IN_REPLAY in os.environ:
+            raise SystemExit(0)  # the replay has reached the line that asked for it
         plan = self._plan(finding, repair)
         print(announcement(plan.original.cells, plan.original.argv), flush=True)
         return run_trial(plan, timeout, threading.Event())

@@ -78,7 +78,7 @@ def test_conflicts_agree_with_pytorch(body):
 @given(programs(COMPUTE * 2 + VIEWS[:2] + SILENT))
 def test_silent_findings_agree_with_a_run_that_copies_everything(body):
     source = START.format(fused=True) + body
-    scope, true = namespace(), None
+    scope = namespace()
     findings = recorded(source, scope).findings
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         exec(compiled(source), true := namespace())

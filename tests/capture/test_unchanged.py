@@ -67,6 +67,8 @@ STACKS = {
     "result = train(lambda: net(x).sum())",
     "swapped tensors": "train(lambda: net(x).sum()); opt.zero_grad()\n"
     "torch.utils.swap_tensors(net[0].bias, nn.Parameter(x[0])); result = [net[0].bias]",
+    "swapped results": "a, b = net(x), x.data; torch.utils.swap_tensors(b, x + 1); torch.utils.swap_tensors(a, x * 2); result = [a, b]",
+    "moved memory": "n = torch.from_numpy(x.numpy().copy()); y = net(n); n.share_memory_(); y.sum().backward(); result = [y]",
     "lazy module": "lazy = nn.LazyLinear(2); result = train(lambda: lazy(net(x)).sum())",
 }
 
@@ -222,3 +224,25 @@ def test_the_transformers_trainer_on_a_pretrained_model(tmp_path):
     assert all(map(torch.equal, plain, watched))
     assert str(recording.report).startswith("No autograd fault")
     assert "2 backwards over 2 iterations." in str(recording.report)
+
+
+def test_a_fault_at_the_start_lets_the_block_run(monkeypatch):
+    monkeypatch.setattr("workbench.capture.compat.insert_mode", lambda mode: 1 / 0)
+    before, ran = installed(), []
+    with workbench.record() as recording:
+        ran.append(True)
+    assert (ran, installed()) == ([True], before)
+    with pytest.raises(workbench.WorkbenchError, match="an error of its own"):
+        _ = recording.report
+
+
+def test_each_recording_within_another_gets_its_findings_and_options():
+    source = "y = torch.zeros(2, requires_grad=True).exp()\ny.data -= 1\ny.sqrt().sum().backward()"
+    with workbench.record():
+        reports = [
+            recorded("w = nn.Parameter(torch.zeros(2))\nw.sqrt().sum().backward()\n" + source, nan=True)
+            for _ in range(5)
+        ]
+    assert {tuple((f.kind, f.saved.line) for f in report.findings) for report in reports} == {
+        (("silent", 3), ("nan", 2))
+    }

@@ -200,3 +200,23 @@ def test_a_forward_in_one_cell_is_joined_with_its_backward_in_the_next():
         (4, 2),
         (4, 3),
     ]
+
+
+def test_what_a_checkpoint_reads_without_effect_on_gradients_may_change():
+    assert not recorded("""
+        from torch.utils.checkpoint import checkpoint
+        w, offset = nn.Parameter(torch.ones(2)), torch.zeros(2)
+        loss = checkpoint(lambda w: (w * w).sum() + offset.sum(), w, use_reentrant=False)
+        offset += 1
+        loss.backward()
+    """).findings
+
+
+def test_a_gradient_that_was_nan_before_the_recording_is_not_blamed_on_it():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.full((2,), torch.nan)
+    assert not recorded("for _ in range(2): w.sum().backward()", namespace(w=weight)).findings
+
+
+def test_a_replay_buffer_that_is_still_filling_is_a_leak():
+    assert only_finding(LOOP.format("__import__('collections').deque(maxlen=1000)", "kept")).kind == "leak"

@@ -61,6 +61,8 @@ def test_a_cell_without_backward_gets_one_line_and_its_graph(kernel):
     [
         f"%%gradcheck\n%%time\n{FAULT}",
         f"%%time\n%%gradcheck\n{FAULT}",
+        f"%%gradcheck\n\n%%capture\n{FAULT}",
+        "%%gradcheck\n" + "".join(f"    {line}\n" for line in FAULT.splitlines()),
         f"get_ipython().run_cell_magic('gradcheck', '', {FAULT!r})",
         f"%%gradcheck\nfrom IPython.display import clear_output\nclear_output()\n{FAULT}",
     ],

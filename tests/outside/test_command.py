@@ -60,3 +60,10 @@ def test_bad_input_is_refused_before_anything_runs(folder, arguments, message):
     ran = workbench(folder, *arguments)
     assert (ran.returncode, ran.stdout) == (2, "")
     assert message in ran.stderr
+
+
+def test_settings_made_before_importing_torch_still_count(folder):
+    (folder / "threads.py").write_text(
+        "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch\nprint(torch.get_num_threads())"
+    )
+    assert workbench(folder, "run", "threads.py").stdout == "1\n"

@@ -1,6 +1,7 @@
 """Two real processes, with gloo on the loopback."""
 
 import os
+import re
 import socket
 import sys
 
@@ -23,9 +24,11 @@ if sys.argv[1] == "fsdp":
 else:
     model = DistributedDataParallel(net)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)
+if sys.argv[1] == "frozen":  # each rank calibrates the statistics on its own data, and trains with them fixed
+    with torch.no_grad(): model(torch.randn(8, 4)); model.eval()
 for step in range(3):
     loss = model(torch.randn(8, 4)).square().mean()
-    if sys.argv[1] == "twice":
+    if sys.argv[1] in ("twice", "frozen"):
         loss = loss + model(torch.randn(8, 4)).square().mean()
     opt.zero_grad()
     loss.backward()
@@ -50,20 +53,34 @@ def torchrun(tmp_path):
     return launch
 
 
-def test_the_buffer_broadcast_is_told_once_for_both_ranks_and_repaired(torchrun, tmp_path):
-    assert torchrun(*WATCHED, "train.py", "twice").returncode != 0
-    shown = workbench(tmp_path, "show", "run.trace").stdout
-    assert shown.startswith("On ranks 0 and 1: net.1.running_")
-    assert shown.count("was changed after") == 1
-    assert "DistributedDataParallel broadcasts" in shown
-    finding = api.load(tmp_path / "run.rank1.trace").findings[0]
-    assert (finding.saved.line, finding.writes[0].line) == (16, 18)
+def repair_and_run_again(torchrun, folder, finding, kind):
     lines = SCRIPT.splitlines(keepends=True)
     (edit,) = finding.repairs[0].edits
     lines[edit.line - 1 : edit.line - 1 + edit.remove] = [edit.insert]
-    (tmp_path / "train.py").write_text("".join(lines))
-    assert torchrun(*WATCHED, "train.py", "twice").returncode == 0
-    assert "On ranks 0 and 1: No autograd fault" in workbench(tmp_path, "show", "run.trace").stdout
+    (folder / "train.py").write_text("".join(lines))
+    assert torchrun(*WATCHED, "train.py", kind).returncode == 0
+    assert "On ranks 0 and 1: No autograd fault" in workbench(folder, "show", "run.trace").stdout
+
+
+def test_two_forwards_of_a_batch_norm_model(torchrun, tmp_path):
+    """Older releases raise here. Newer ones hide the broadcast from the version check, and training reads no statistics."""
+    raises = torchrun("train.py", "twice").returncode != 0
+    assert (torchrun(*WATCHED, "train.py", "twice").returncode != 0) == raises
+    shown = workbench(tmp_path, "show", "run.trace").stdout
+    assert shown.startswith("On ranks 0 and 1: net.1.running_" if raises else "On ranks 0 and 1: No autograd fault")
+    if raises:
+        assert shown.count("DistributedDataParallel broadcasts") == 1
+        repair_and_run_again(torchrun, tmp_path, api.load(tmp_path / "run.rank1.trace").findings[0], "twice")
+
+
+def test_a_broadcast_that_changes_what_backward_reads_is_explained_and_repaired(torchrun, tmp_path):
+    torchrun(*WATCHED, "train.py", "frozen")
+    shown = workbench(tmp_path, "show", "run.trace").stdout
+    assert re.match(r"On (rank|ranks 0 and) 1: net.1.running_", shown)
+    assert shown.count("DistributedDataParallel broadcasts") == 1
+    finding = api.load(tmp_path / "run.rank1.trace").findings[0]
+    assert (finding.saved.line, finding.writes[0].line) == (18, 20)
+    repair_and_run_again(torchrun, tmp_path, finding, "frozen")
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

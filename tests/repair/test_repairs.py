@@ -41,7 +41,7 @@ def test_gradients_are_unchanged_where_a_repair_says_so(action):
     cells = read_case(UNCHANGED[action]).cells
     report = run_cells(cells).reports[-1]
     repair = report.findings[0].repairs[[repair.action for repair in report._repairs[0]].index(action)]
-    assert "Gradients are unchanged" in repair.effect
+    assert "those of the forward pass as you wrote it" in repair.effect
     # No hook reaches an attribute of ctx, so there the function is made to copy it.
     copying = [cell.replace("ctx.mask = workspace", "ctx.mask = workspace + False") for cell in cells]
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
@@ -87,7 +87,7 @@ def test_a_list_of_states_is_detached_item_by_item():
 
 
 def test_with_no_safe_edit_the_repair_is_told_in_words():
-    cell = "%%gradcheck --nan\ntorch.zeros(2, requires_grad=True).atan2(w := nn.Parameter(torch.zeros(2))).pow(-1).sum().backward()"
-    report = run_cells([SETUP, cell.replace(".pow(-1)", ".reciprocal()")]).reports[0]
+    cell = "%%gradcheck --nan\ntorch.zeros(2, requires_grad=True).atan2(w := nn.Parameter(torch.zeros(2))).reciprocal().sum().backward()"
+    report = run_cells([SETUP, cell]).reports[0]
     assert report.findings[0].repairs == ()
     assert "No safe edit is known" in str(report)

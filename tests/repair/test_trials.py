@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -25,12 +26,13 @@ def test_a_trial_lists_its_cells_and_compares_with_true_gradients(capsys):
 
 
 def test_a_trial_names_the_parameters_that_a_repair_cuts_off():
-    trial = run_cells(read_case("gan_one_fake_for_three_steps").cells).reports[0].try_repair(repair=1)
-    assert "painter.0.weight" in trial.without_gradient or "does not require grad" in trial.error
+    report = run_cells(read_case("gan_one_fake_for_three_steps").cells).reports[0]
+    assert "no gradient at all to painter.0.weight" in report.findings[0].repairs[1].effect
+    assert "painter.0.weight" in report.try_repair(repair=1).without_gradient
 
 
 def test_a_replay_without_the_fault_proves_nothing():
-    cell = FAULT.format("if os.getpid() == int('{}'):\n    y += 1".format(__import__("os").getpid()))
+    cell = FAULT.format(f"if os.getpid() == {os.getpid()}:\n    y += 1")
     trial = run_cells([SETUP, cell]).reports[0].try_repair()
     assert trial.verdict == "inconclusive"
     assert "proves nothing" in str(trial)

@@ -44,12 +44,17 @@ class Backwards:
         self._conflicts = Conflicts(state.log, state.nodes, state.weights, state.hidden, state.silent)
         self.current: Run | None = None
         self._name_at = 0
+        self._known_before = 0
+        self._already_bad: set[int] | None = None
+        """The leaves whose gradients were not finite to begin with, which is no fault of this run."""
         self.gradients_at: int | None = None
         self.gradients: dict[str, Any] = {}
 
     def restart(self) -> None:
         self._conflicts.restart()
         self._name_at = 0
+        self._known_before = len(self._state.log.notes.non_finite)
+        self._already_bad = None
 
     def begin(self, frame: FrameType, args: tuple[Any, ...]) -> Run:
         state = self._state
@@ -87,6 +92,9 @@ class Backwards:
             if leaf.weight != NONE and leaf.tensor._version != versions[leaf.weight]:
                 state.weights.check_version(leaf.weight, leaf.tensor._version, place.site)
         state.probes.sample(place, frame)
+        if self._already_bad is None and self._checks_values():
+            bad = non_finite([leaf.tensor.grad for leaf in run.leaves])
+            self._already_bad = {id(run.leaves[position].tensor) for position in bad}
         if state.silent.watched:
             run.silent = self._conflicts.before_run(reach, place.site, state.scopes(place, frame))
         if state.watch_nodes and self._checks_values():
@@ -179,10 +187,14 @@ class Backwards:
             run.outer.leaves += [leaf for leaf in leaves if leaf.tensor.grad is not None]
             return
         known = state.log.notes.non_finite
-        if len(known) == 2 or (known and known[0].node is not None) or not self._checks_values():
+        own = known[self._known_before :]
+        if len(own) == 2 or (own and own[0].node is not None) or not self._checks_values():
             return
         returned = tensors_in(result) if result else []
         bad = non_finite(returned or [leaf.tensor.grad for leaf in leaves])
+        if self._already_bad and not returned:
+            self._already_bad &= {id(leaves[position].tensor) for position in bad}
+            bad = [position for position in bad if id(leaves[position].tensor) not in self._already_bad]
         if bad:
             leaves = leaves if returned else [leaves[position] for position in bad]
             weights = tuple(leaf.weight for leaf in leaves if leaf.weight != NONE)

@@ -33,11 +33,13 @@ CustomNode: type = _C._FunctionBase
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
 modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 unobserved: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 """Hides our reading of a tensor's attributes from function modes and tensor subclasses."""
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+BUFFER_BROADCAST = (torch.nn.parallel.DistributedDataParallel, "_sync_buffers")
 COMPILER_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 COMPILED_CALL = "compile_wrapper"
 """The function that throws that switch on the way into a compiled region, and again on the way out."""

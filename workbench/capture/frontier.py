@@ -30,6 +30,8 @@ class Frontier:
         """Results since the last backward. Most are dead at once, so they cost no more than this."""
         self.survivors: dict[int, Survivor] = {}
         self._detached: list[tuple[weakref.ref[Tensor], int, int]] = []
+        self.data_aliases: dict[int, weakref.ref[Tensor]] = {}
+        """What `.data` has returned. Each has a version counter of its own."""
         self._sweep_at = 0
         self._handed_out = 0
 
@@ -43,6 +45,18 @@ class Frontier:
     def add(self, value: object) -> None:
         """Add the tensors with a graph in a call's result."""
         self.young += [weakref.ref(tensor) for tensor in tensors_in(value) if compat.node_of(tensor) is not None]
+
+    def add_data_alias(self, alias: Tensor) -> None:
+        self.data_aliases[id(alias)] = weakref.ref(alias, partial(self.data_aliases.pop, id(alias)))
+
+    def let_go(self, *tensors: object) -> None:
+        for tensor in tensors:
+            if weakref.getweakrefcount(tensor):
+                self.young[:] = [reference for reference in self.young if reference() is not tensor]
+                self._detached = [entry for entry in self._detached if entry[0]() is not tensor]
+                self.survivors.pop(id(tensor), None)
+                self.data_aliases.pop(id(tensor), None)
+                self._handed_out = 0
 
     def sweep(self) -> None:
         if len(self.young) + len(self._detached) > self._sweep_at:

@@ -4,6 +4,7 @@ A write to a view becomes a `CopySlices` node, which hides the real node inside 
 nothing, yet reads its weights and captured tensors again during backward.
 """
 
+import re
 import threading
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from workbench.capture.log import Log
 from workbench.capture.memory import Geometry, geometry_of
 from workbench.capture.saves import saves_of, tensors_in
 from workbench.capture.weights import Weights
+
+_LINEAR = re.compile(r"add|sub|__rsub__|neg|sum|mean|cat|stack|clone|contiguous|to|view|reshape|flatten|__getitem__")
 
 
 class Hidden(NamedTuple):
@@ -37,17 +40,13 @@ class HiddenSaves:
         self._weights = weights
         self.by_node: defaultdict[int, list[Hidden]] = defaultdict(list)
         self._probed: dict[tuple[Any, ...], list[tuple[str, int]]] = {}
-        self._made_in_checkpoint: set[int] = set()
+        self._in_checkpoint: dict[int, tuple[bool, dict[int, Hidden]]] = {}
+        """For memory made inside a checkpoint: whether it depends on a gradient, and what from outside went into it."""
 
-    def _add(self, node: int, slot: str, route: str, tensor: Tensor, version: int, since: int, site: int) -> None:
-        if storage := compat.storage_of(tensor):
-            layout, weight, pin = (
-                self._log.layout(tensor),
-                self._weights.find(tensor, storage),
-                compat.pin_storage(tensor),
-            )
-            entry = Hidden(slot, route, storage, geometry_of(tensor), layout, weight, version, since, site, pin)
-            self.by_node[node].append(entry)
+    def _entry(self, slot: str, route: str, tensor: Tensor, version: int, since: int, site: int) -> Hidden:
+        storage, pin = compat.storage_of(tensor), compat.pin_storage(tensor)
+        layout, weight = self._log.layout(tensor), self._weights.find(tensor, storage)
+        return Hidden(slot, route, storage, geometry_of(tensor), layout, weight, version, since, site, pin)
 
     def slots_of_write(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Tensor, int]]:
         """Before a write to a view: the operands that it will save, with their versions now."""
@@ -61,21 +60,40 @@ class HiddenSaves:
 
     def add_write(self, node: int, slots: list[tuple[str, Tensor, int]], since: int, site: int) -> None:
         for slot, tensor, version in slots:
-            self._add(node, slot, "", tensor, compat.version_of(tensor) if slot == "result" else version, since, site)
+            if compat.storage_of(tensor):
+                saved = compat.version_of(tensor) if slot == "result" else version
+                self.by_node[node].append(self._entry(slot, "", tensor, saved, since, site))
 
-    def add_checkpointed(self, node: int, operands: list[Tensor], result: object, site: int) -> None:
-        """Note what a call inside a checkpoint read from outside of it."""
-        known = {entry.storage for entry in self.by_node.get(node, ())}
+    def add_checkpointed(self, node: int, call: str, operands: list[Tensor], result: object, site: int) -> None:
+        """Note what a call inside a checkpoint read from outside of it.
+
+        That matters only once it meets a value with a gradient in a call whose derivative depends on its operands.
+        Until then it is handed on from result to result.
+        """
+        sources: dict[int, Hidden] = {}
+        graded = False
         for tensor in operands:
             storage = compat.storage_of(tensor)
-            if storage not in self._made_in_checkpoint and storage not in known:
-                self._add(node, "recomputed", "checkpoint", tensor, compat.version_of(tensor), node, site)
-        self._made_in_checkpoint |= {*map(compat.storage_of, tensors_in(result))} - {*map(compat.storage_of, operands)}
+            inside = self._in_checkpoint.get(storage)
+            graded |= tensor.requires_grad or bool(inside and inside[0])
+            if inside:
+                sources |= inside[1]
+            elif storage:
+                sources[storage] = self._entry(
+                    "recomputed", "checkpoint", tensor, compat.version_of(tensor), node, site
+                )
+        graded &= call not in ("detach", "__get__")
+        if graded and not _LINEAR.fullmatch(call) and (len(operands) > 1 or call not in ("mul", "div")):
+            known = {entry.storage for entry in self.by_node.get(node, ())}
+            self.by_node[node] += [entry for storage, entry in sources.items() if storage not in known]
+            sources = {}
+        for storage in {*map(compat.storage_of, tensors_in(result))} - {*map(compat.storage_of, operands)}:
+            self._in_checkpoint[storage] = (graded, sources)
 
     def forget(self, nodes: set[int]) -> None:
         for node in nodes:
             del self.by_node[node]
-        self._made_in_checkpoint.clear()
+        self._in_checkpoint.clear()
 
 
 def _probe(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, int]]:

@@ -41,9 +41,14 @@ def unwinding_on_termination(wanted: bool) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+def flush() -> None:
+    with contextlib.suppress(ValueError, OSError, AttributeError):  # the program may have closed or replaced it
+        sys.stdout.flush()
+
+
 def die_of(number: int) -> None:
     """End with the status that the signal would have given."""
-    sys.stdout.flush()
+    flush()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 

@@ -14,13 +14,14 @@ from workbench.capture.log import Log
 from workbench.capture.loops import Loops
 from workbench.capture.memory import Watch
 from workbench.capture.silent import SilentWrites
-from workbench.capture.sources import STAND_IN, origin_of
+from workbench.capture.sources import origin_of
 from workbench.capture.stacks import Stacks
+from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Change
 
 _ALLOWANCE = 400_000_000
 """In bytes compared."""
-_COST_OF_A_LOOK = 8_000
+_COST_OF_A_LOOK = 20_000
 
 
 class LineWatch:
@@ -85,7 +86,7 @@ class LineWatch:
         if caller is not None:
             self._blame(caller, caller.f_lasti)
         self._running_line[id(frame)] = frame.f_lasti
-        return None if frame.f_trace else self._on_line
+        return self._on_line if frame.f_trace is None else None
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._stacks.tracer and self._users(frame):

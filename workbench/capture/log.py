@@ -55,7 +55,7 @@ class Log:
         return self.intern(self.notes.words, word)
 
     def layout(self, tensor: Tensor) -> int:
-        key = (tensor.dtype, () if tensor.is_nested else tensor.size(), tensor.device)
+        key = (tensor.dtype, () if tensor.is_nested or compat.is_jit_tracing() else tensor.size(), tensor.device)
         try:
             return self._interned[key]
         except (KeyError, TypeError):  # symbolic sizes cannot be hashed

@@ -27,6 +27,8 @@ def geometry_of(tensor: Tensor) -> Geometry | None:
     """None for tensors without plain memory of their own: sparse, nested, meta, empty, and wrappers."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or compat.is_wrapper(tensor):
         return None
+    if compat.is_jit_tracing():  # sizes are tensors then, and reading them warns
+        return None
     return _geometry(tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.element_size())
 
 
@@ -62,12 +64,10 @@ class Watch:
         """An optimizer stepped it. That is taken for a change, since comparing would copy the whole model."""
         self.exposed = -1
         self.checked_at = -1
-        self._address = tensor.untyped_storage().data_ptr() + geometry.start if tensor.is_cpu else 0
-        self._extent = b""
 
     @property
     def nbytes(self) -> int:
-        return self.geometry.end - self.geometry.start
+        return 0 if self._latest is None else self._latest.numel()
 
     def _read(self) -> Tensor | None:
         storage = compat.pinned_storage(self.pin)
@@ -78,14 +78,18 @@ class Watch:
             return raw.as_strided(self.geometry.shape, self.geometry.strides, self.geometry.start).clone()
 
     def move(self, tensor: Tensor, geometry: Geometry) -> None:
-        self.pin, self.geometry, self._address = compat.pin_storage(tensor), geometry, 0
+        self.pin, self.geometry = compat.pin_storage(tensor), geometry
 
     def may_have_changed(self) -> bool:
-        """A quick look, for memory that cannot be resized and so stays where it is."""
-        if not self._address or self.pin.expired():
+        """A quick look without a call to torch, where the memory is one piece on the CPU."""
+        storage, latest, (start, end, *_) = compat.pinned_storage(self.pin), self._latest, self.geometry
+        if storage is None or latest is None or storage.nbytes() < end:
             return False
-        extent, self._extent = self._extent, ctypes.string_at(self._address, self.nbytes)
-        return extent != self._extent
+        if not latest.is_cpu or storage.device.type != "cpu" or latest.numel() != end - start:
+            return True
+        return ctypes.string_at(storage.data_ptr() + start, end - start) != ctypes.string_at(
+            latest.data_ptr(), end - start
+        )
 
     def poll(self) -> bool:
         """Whether the memory differs from the last look."""

@@ -102,7 +102,7 @@ class RecordingMode(TorchFunctionMode):
                 with compat.unobserved():
                     self._flow.untracked(func, args, place)
             if not plain:
-                self._after(pending, role, args, kwargs, result, place, frame, made)
+                self._after(pending, func, role, args, kwargs, result, place, frame, made)
             if state.silent.exposed and home:
                 with compat.unobserved():
                     state.lines.update(frame, place.site)
@@ -151,7 +151,16 @@ class RecordingMode(TorchFunctionMode):
             return self._writes.before(func, role, args, kwargs) if role in _MAY_WRITE else None
 
     def _after(
-        self, pending: Any, role: Role, args: Any, kwargs: Any, result: Any, place: Place, frame: FrameType, made: int
+        self,
+        pending: Any,
+        func: Any,
+        role: Role,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        place: Place,
+        frame: FrameType,
+        made: int,
     ) -> None:
         state = self._state
         with compat.unobserved():
@@ -162,7 +171,7 @@ class RecordingMode(TorchFunctionMode):
             elif role in _CUTS and args:
                 self._flow.cut(args[0], _CUTS[role], place)
                 if role is Role.DATA:
-                    self._writes.note_data_alias(result)
+                    state.frontier.add_data_alias(result)
                 if role is not Role.NUMBER and args[0].requires_grad and compat.node_of(args[0]) is not None:
                     state.frontier.add_detached(result, args[0], state.log.now(), place.site)
             elif role is Role.EXPOSE or (role is Role.REQUIRE_GRAD and is_foreign(args[0]) and type(args[0]) is Tensor):
@@ -170,9 +179,11 @@ class RecordingMode(TorchFunctionMode):
             elif role is Role.UNSAFE_VIEW:
                 state.silent.unsafe_views = True
             if place.special:
-                self._in_special_place(role, args, kwargs, result, place, made)
+                self._in_special_place(getattr(func, "__name__", ""), role, args, kwargs, result, place, made)
 
-    def _in_special_place(self, role: Role, args: Any, kwargs: Any, result: Any, place: Place, made: int) -> None:
+    def _in_special_place(
+        self, name: str, role: Role, args: Any, kwargs: Any, result: Any, place: Place, made: int
+    ) -> None:
         state = self._state
         if place.caller_of(*compat.CUSTOM_FUNCTION) and type(result) is Tensor and not result.requires_grad:
             state.frontier.young.append(weakref.ref(result))  # it gets its node if `forward` returns it
@@ -185,7 +196,7 @@ class RecordingMode(TorchFunctionMode):
             # A reentrant checkpoint has one node, made just before. Otherwise the call's own node, or the next, will do.
             latest = bool(made or place.caller_of(*compat.REENTRANT_CHECKPOINT))
             node = node_id(nodes_before(state.log.now()) - latest)
-            state.hidden.add_checkpointed(node, tensors_in([*args, *kwargs.values()]), result, place.site)
+            state.hidden.add_checkpointed(node, name, tensors_in([*args, *kwargs.values()]), result, place.site)
 
     def _failed(
         self, error: RuntimeError, func: Any, role: Role, args: Any, kwargs: Any, place: Place, frame: FrameType

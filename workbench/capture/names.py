@@ -1,5 +1,6 @@
 """Finds the expressions by which the user's code knows its tensors, without running any of that code."""
 
+import ctypes
 import sys
 import types
 from collections import deque
@@ -31,10 +32,16 @@ def local_values(frame: FrameType) -> Mapping[str, Any]:
     values = frame.f_locals
     if values is frame.f_globals or not frame.f_code.co_flags & 1 or sys.version_info >= (3, 13):
         return values
-    copy = dict(values)
+    copy, tracer = dict(values), sys.gettrace()
     # More references than the frame's, ours and the argument mean that the program holds on to `locals()`.
-    if sys.getrefcount(values) <= 3 and sys.gettrace() is None:
-        values.clear()
+    if sys.getrefcount(values) <= 3 and (
+        tracer is None or type(getattr(tracer, "__self__", None)).__name__ == "LineWatch"
+    ):
+        if tracer:  # or the next traced line would fill the copy again
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):  # what `exec` has added must stay
+            values.pop(name, None)
     return copy
 
 
@@ -99,12 +106,17 @@ def _parts(value: Any) -> Iterator[tuple[tuple[str, str], Any]]:
             if type(key) in _SCALARS:
                 yield (f"[{key!r}]", "dict"), part
     elif base := next((base for base in (list, tuple, deque) if issubclass(kind, base)), None):
-        label = "window" if base is deque and value.maxlen else base.__name__
+        label = "window" if base is deque and _is_window(value) else base.__name__
         for index, part in _ends(base, value):
             if type(part) not in _SCALARS:
                 yield (f"[{index}]", label), part
     elif not issubclass(kind, _OPAQUE) and str(kind.__module__).partition(".")[0] not in _OPAQUE_PACKAGES:
         yield from _attributes(value)
+
+
+def _is_window(queue: deque[Any]) -> bool:
+    """A queue that has stopped growing, or soon will. A large replay buffer is not one until it is full."""
+    return queue.maxlen is not None and (queue.maxlen < 100 or len(queue) == queue.maxlen)
 
 
 def _ends(base: Any, sequence: Any) -> list[tuple[int, Any]]:

@@ -86,14 +86,15 @@ class Nodes:
 
     def fill(self, end: int, site: int) -> None:
         """Give a site to the sequence numbers up to `end` that have none yet."""
-        missing = end - self.base - len(self.sites)
-        self.sites.fromlist([site] * missing)
-        self.operations.fromlist([NONE] * missing)
+        self.sites.fromlist([site] * (end - self.end()))
+        self.operations.fromlist([NONE] * (len(self.sites) - len(self.operations)))
 
     def _catch_up(self) -> None:
-        if missing := len(self.sites) - len(self._read):
-            self._read.extend(bytes(missing))
-            self._freed.frombytes(bytes(8 * missing))
+        """Each array from its own length, since an interrupt may have come between two of them."""
+        count = len(self.sites)
+        self.operations.fromlist([NONE] * (count - len(self.operations)))
+        self._read.extend(bytes(count - len(self._read)))
+        self._freed.frombytes(bytes(8 * (count - len(self._freed))))
 
     def identify(self, node: Node) -> int:
         """A node's id. Another thread's node may carry one of our sequence numbers, but rarely our operation too."""

@@ -4,13 +4,15 @@
 - An optimizer's step is logged as one event: see `optimizers`.
 - Compiled regions run with the mode and all patches lifted, or the compiler would trace them and guard on them.
 - `has_torch_function` answers as if the mode were not there, or the transformer fast path would be off.
-- `Tensor.set_` never reaches a mode, and `Tensor.backward` is spared the detour through it.
+- `Tensor.set_` and DistributedDataParallel's broadcast of buffers never reach a mode.
+- `Tensor.backward` is spared the detour through the mode.
+- `swap_tensors` refuses tensors that have weak references, so ours are dropped first.
 """
 
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -38,19 +40,27 @@ class Patches:
             self._fast_path,
             Patch(*compat.ENGINE_ENTRY, self._around_backward),
             Patch(torch.Tensor, "backward", lambda original: Method(original, self._without_mode(original))),
+            Patch(torch.utils, "swap_tensors", self._around_swap),
+            Patch(*compat.BUFFER_BROADCAST, self._around_broadcast),
             Patch(torch.Tensor, "set_", self._through_mode),
         ]
+        self._module_count = 0
         self._unteach: Callable[[], object] = lambda: None
 
     def install(self) -> None:
         self._unteach = compat.teach_torchscript(self._fast_path.replacement, self._fast_path.original)
         self._switch.apply()
+        self._module_count = len(sys.modules)
         self._resume()
 
     def uninstall(self) -> None:
         self._suspend()
         self._switch.lift()
         self._unteach()
+        for module in list(sys.modules.values())[self._module_count :]:  # these may have imported a patch by name
+            for patch in self._patches:
+                if type(module) is ModuleType and vars(module).get(patch.name) is patch.replacement:
+                    setattr(module, patch.name, patch.original)
 
     def _resume(self) -> None:
         for patch in (*self._patches, *self._optimizers.patches):
@@ -122,8 +132,24 @@ class Patches:
 
         return call
 
+    def _around_swap(self, original: Function) -> Function:
+        def swap_tensors(*args: Any, **kwargs: Any) -> Any:
+            self._state.guarded(self._state.frontier.let_go, *args, *kwargs.values())
+            return original(*args, **kwargs)
+
+        return swap_tensors
+
+    def _around_broadcast(self, original: Function) -> Function:
+        def _sync_buffers(wrapper: torch.nn.Module) -> Any:
+            def broadcast_buffers(buffers: list[torch.Tensor]) -> Any:
+                return original(wrapper)
+
+            return self._through_mode(broadcast_buffers)(list(wrapper.buffers()))
+
+        return _sync_buffers
+
     def _through_mode(self, original: Function) -> Function:
-        def set_(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             if not compat.modes_are_on() or not compat.remove_mode(self._mode):
                 return original(*args, **kwargs)
             try:
@@ -131,4 +157,4 @@ class Patches:
             finally:
                 compat.insert_mode(self._mode)
 
-        return set_
+        return call

@@ -1,6 +1,5 @@
 """The extra measurements that are taken only on request: named tensors, and how far values have moved."""
 
-import ast
 from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -27,10 +26,13 @@ class Probes:
         self._unseen: set[str] = set()
         self._first_values: dict[tuple[int, int], Tensor] = {}
 
-    def restart(self, watch: Sequence[str], values: bool) -> None:
-        self.expressions = {text: compile(ast.parse(text, mode="eval"), "<watch>", "eval") for text in watch}
-        self.values = values
-        self._unseen = set(watch)
+    def restart(self) -> None:
+        self.expressions, self.values, self._unseen = {}, False, set()
+
+    def add(self, watch: Sequence[str], values: bool) -> None:
+        self.expressions |= {text: compile(text, "<watch>", "eval") for text in watch}
+        self.values |= values
+        self._unseen.update(watch)
 
     def finish(self) -> None:
         for text in sorted(self._unseen):

@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from workbench.capture import compat, thinning
 from workbench.capture.backward import Backwards
 from workbench.capture.flow import Flow
 from workbench.capture.mode import RecordingMode
+from workbench.capture.names import local_values
 from workbench.capture.patches import Patches
 from workbench.capture.sources import CellFinder
 from workbench.capture.state import State
@@ -20,6 +21,16 @@ from workbench.options import Options
 from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
 from workbench.trace.trace import Notes, Trace
+
+
+class Position(NamedTuple):
+    """Where a recording within another began."""
+
+    time: int
+    nodes: int
+    writes: int
+    backwards: int
+    gaps: int
 
 
 class Recorder:
@@ -47,10 +58,13 @@ class Recorder:
     def at_home(self) -> bool:
         return self._state.at_home()
 
-    def position(self) -> tuple[int, int, int, int]:
-        """The time and the counts so far, at which a recording within this one begins."""
-        notes = self._state.log.notes
-        return self._state.log.now(), self.progress()[0], notes.write_count, notes.backward_count
+    def join(self, options: Options) -> Position:
+        """Begin a recording within the running one."""
+        state, notes = self._state, self._state.log.notes
+        state.watch_nodes |= options.nan
+        state.probes.add(options.watch, options.values)
+        self._backwards.restart()
+        return Position(state.log.now(), self.progress()[0], notes.write_count, notes.backward_count, len(notes.gaps))
 
     def keep_gradients(self, backward: int | None) -> None:
         """Copy the gradients of the backward with this number into `gradients`."""
@@ -76,13 +90,18 @@ class Recorder:
             weight.optimizer, weight.has_gradient = 0, False
         state.stacks.stop, state.stacks.find_cell = outside, find_cell
         state.namespaces, state.watch_nodes = [namespace], options.nan
-        state.probes.restart(options.watch, options.values)
+        state.probes.restart()
+        state.probes.add(options.watch, options.values)
         for part in (state, self._flow, self._backwards):
             part.restart()
         self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
         self._patches = Patches(state, self._mode, self._backwards)
         Recorder.running, state.active = self, True
-        self._patches.install()
+        try:
+            self._patches.install()
+        except BaseException:
+            self.uninstall()
+            raise
 
     def uninstall(self) -> None:
         self._state.active, Recorder.running = False, None
@@ -94,14 +113,14 @@ class Recorder:
     def trace(
         self,
         error: BaseException | None,
-        variables: Mapping[str, Any] | None = None,
-        since: tuple[int, int, int, int] | None = None,
+        frame: FrameType | None = None,
+        since: Position | None = None,
     ) -> Trace:
-        """What has been recorded, or what since a `position`. `variables` are those of the recorded function."""
+        """What has been recorded, or what since a `join`. `frame` is that of the recorded function."""
         state, notes = self._state, self._state.log.notes
         try:
             with compat.unobserved():
-                self._take_stock(error, variables or {})
+                self._take_stock(error, local_values(frame) if frame else {})
         except Exception:
             state.fault()
         notes.end, notes.node_count = state.log.now(), self.progress()[0]
@@ -118,6 +137,7 @@ class Recorder:
         state.account_for_nodes()
         scopes = state.scopes(variables=variables)
         state.census(None, None, scopes)
+        state.silent.prune()
         state.weights.name(scopes)
         state.weights.check_versions(scopes)
         state.probes.sample_in([{**state.namespaces[0], **variables}])
@@ -150,8 +170,9 @@ class Recorder:
             self._thin_at = min(max(thinning.THIN_AT, 2 * state.log.nbytes()), thinning.LIMIT)
 
 
-def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int) -> None:
+def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int, gaps: int) -> None:
     notes.start = start
+    notes.gaps = [gap for index, gap in enumerate(notes.gaps) if index >= gaps or gap.reason == "fault"]
     notes.node_count -= nodes
     notes.write_count -= writes
     notes.backward_count -= backwards

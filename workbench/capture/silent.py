@@ -60,7 +60,7 @@ class SilentWrites:
     def index(self, operands: Iterable[Tensor] = ()) -> None:
         """Add the saves of the nodes that were made since the last time."""
         if self._load > self._prune_at:
-            self._prune()
+            self.prune()
         tensors = [*self._frontier.tensors_since(self._indexed_until), *operands]
         self._indexed_until = self._log.now()
         stack = [node for tensor in tensors if (node := compat.node_of(tensor)) is not None]
@@ -96,7 +96,7 @@ class SilentWrites:
         if pending.watch is None:
             if pending.geometry not in shared:
                 shared[pending.geometry] = Watch(tensor, pending.geometry, copy)
-                self._load += 1 + copy * (pending.geometry.end - pending.geometry.start) // 16_384
+                self._load += 1 + shared[pending.geometry].nbytes // 2_048
             pending.watch = shared[pending.geometry]
             self.watched[pending.node].append(pending)
         return pending.watch
@@ -104,7 +104,6 @@ class SilentWrites:
     def _expose(self, watch: Watch, storage: int, site: int) -> None:
         if watch not in self.exposed:
             watch.exposed, watch.checked_at = self.handed_out.get(storage, NONE), site
-            watch.may_have_changed()
             self.exposed[watch] = None
 
     def _at_risk(self, tensor: Tensor, storage: int, versioned: bool) -> list[Pending]:
@@ -148,7 +147,7 @@ class SilentWrites:
         return waiting
 
     def after_replacing(self, waiting: list[Pending], tensor: Tensor) -> list[Watch]:
-        storage, geometry = compat.storage_of(tensor), geometry_of(tensor)
+        storage, geometry = compat.storage_of(tensor), geometry_of(tensor) if waiting else None
         if geometry is None:
             return []
         for pending in waiting:
@@ -177,15 +176,12 @@ class SilentWrites:
             if watch.poll():
                 watch.note(change, route)
 
-    def look(self, watches: Iterable[Watch], site: int) -> bool:
+    def look(self, watches: Iterable[Watch], site: int) -> None:
         """Look for changes made behind torch's back, which can only be placed between the last look and this one."""
-        found = False
         for watch in watches:
             if watch.poll():
                 watch.note(Change(self._log.now(), site, "", since=watch.checked_at), "numpy")
-                found = True
             watch.checked_at = site
-        return found
 
     def forget(self, nodes: Iterable[int]) -> None:
         """Drop the saves of nodes that are freed or gone."""
@@ -203,9 +199,9 @@ class SilentWrites:
         if not self._by_node:
             self._load = 0
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
         """Nodes die unannounced. Looking for the living whenever the index has doubled keeps the cost linear."""
-        if self._prune_at:
+        if self._by_node:
             alive = set(self._nodes.walk(self._frontier.roots(), whole=True).ids.values())
             self.forget([node for node in self._by_node if node not in alive])
         self._load = len(self._by_node) + len(self.watched)

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from workbench.capture import compat
+from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Source
 
 OUR_FOLDER = str(Path(__file__).parent.parent)
@@ -17,9 +18,6 @@ _INSTALLED = (
     *(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib", "scripts")),
     *site.getsitepackages(),
 )
-
-STAND_IN = "<recorded call>"
-"""The name of the frames that `stacks.stand_in_for` makes."""
 
 CellFinder = Callable[[str], tuple[Source, int] | None]
 """Gives the notebook cell that a code object's file name stands for, and the lines that its numbering leaves out."""

@@ -15,7 +15,8 @@ from typing import Any
 
 from workbench.capture.bytecode import Bytecode
 from workbench.capture.log import Log
-from workbench.capture.sources import STAND_IN, CellFinder, Origin, origin_of, read_source
+from workbench.capture.sources import CellFinder, Origin, origin_of, read_source
+from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Frame
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -44,6 +45,10 @@ class Call:
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         if self.stacks.tracer:
             self.stacks.tracer(frame, event, arg)
+
+    def __bool__(self) -> bool:
+        """A debugger that steps out into a frame traces it only if its `f_trace` is false."""
+        return False
 
     def place(self, lasti: int) -> "Place":
         place = self.places.get(lasti)
@@ -128,7 +133,7 @@ class Stacks:
         kept = place.call.depth + 1 if place else 0
         for current in reversed(unknown):
             callees = place.callees if place else self._roots
-            call = callees.get(id(current.f_code)) or self._first_call(place, current)
+            call = callees[key] if (key := id(current.f_code)) in callees else self._first_call(place, current)
             found: Any = current.f_trace
             if found is None:
                 if mark:
@@ -145,7 +150,11 @@ class Stacks:
         while entry is not None:
             if entry.tb_frame.f_code is not self.stop and entry.tb_frame.f_code.co_name != STAND_IN:
                 callees = place.callees if place else self._roots
-                call = callees.get(id(entry.tb_frame.f_code)) or self._first_call(place, entry.tb_frame)
+                call = (
+                    callees[key]
+                    if (key := id(entry.tb_frame.f_code)) in callees
+                    else self._first_call(place, entry.tb_frame)
+                )
                 place = call.place(entry.tb_lasti)
             entry = entry.tb_next
         return place

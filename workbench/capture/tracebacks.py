@@ -3,7 +3,8 @@
 from pathlib import Path
 from types import TracebackType
 
-from workbench.capture.sources import STAND_IN
+STAND_IN = "<recorded call>"
+"""The name of the frames that `stacks.stand_in_for` makes."""
 
 _CAPTURE_FOLDER = str(Path(__file__).parent)
 

@@ -49,15 +49,17 @@ def named_targets(role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return []
 
 
+def _hides_saves(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether the call is a tracked write to a view."""
+    tensors = [] if name == "__setitem__" else tensors_in(args)
+    return name == "__setitem__" or (any(tensor.requires_grad for tensor in tensors) and tensors[0]._is_view())
+
+
 class Writes:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._data_aliases: dict[int, weakref.ref[Tensor]] = {}
         self._aliased_at: set[int] = set()
         self.statistics_were_saved = False
-
-    def note_data_alias(self, alias: Tensor) -> None:
-        self._data_aliases[id(alias)] = weakref.ref(alias, partial(self._data_aliases.pop, id(alias)))
 
     def before(self, func: Any, role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
         state = self._state
@@ -74,11 +76,8 @@ class Writes:
                 versioned = not (aliased or attempt.unversioned)
                 if not versioned or state.silent.unchecked_saves or state.silent.unsafe_views:
                     attempt.watches += state.silent.before_write(tensor, storage, versioned, tensors_in(args))
-        if len(named) == 1 and torch.is_grad_enabled() and "out" not in kwargs:
-            if attempt.name == "__setitem__" or (
-                named[0]._is_view() and any(t.requires_grad for t in tensors_in(args))
-            ):
-                attempt.hidden = state.hidden.slots_of_write(func, args, kwargs)
+        if len(named) == 1 and torch.is_grad_enabled() and "out" not in kwargs and _hides_saves(attempt.name, args):
+            attempt.hidden = state.hidden.slots_of_write(func, args, kwargs)
         return attempt
 
     def _updated_statistics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -98,7 +97,7 @@ class Writes:
                 continue
             base = compat.base_of(tensor)
             flags = _VIEW * (base is not tensor) | _TRACKED * bool(made)
-            flags |= _UNVERSIONED * (after == before or id(base) in self._data_aliases)
+            flags |= _UNVERSIONED * (after == before or id(base) in state.frontier.data_aliases)
             self._log(attempt, target, after, place.site, flags, made)
             if attempt.name == "set_" and (moved := compat.storage_of(tensor)) != storage:
                 self._log(attempt, target._replace(storage=moved), after, place.site, flags, made)

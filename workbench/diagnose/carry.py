@@ -1,6 +1,7 @@
 """Finds the edge by which a backward got from its own iteration into an earlier one, and what kind of carry that is."""
 
 import re
+from itertools import takewhile
 
 from workbench.diagnose.fault import Carry, CarryCause, Event
 from workbench.graph.run import Run
@@ -32,6 +33,8 @@ def find_carry(run: Run, program: Program, nodes: list[int], backward: int) -> C
     cause = _cause(run, edges, loop, nodes[0], int(row["root"]), store)
     if cause in ("state", "early") and loop not in run.trace.loops_at(int(row["site"])):
         cause = "deferred"
+    if cause == "collected" and shown and shown.steps:
+        name = Holder(shown.root, tuple(takewhile(lambda step: step[1] not in ("list", "deque"), shown.steps))).name
     read = Event(run.trace.site_of(consumer), consumer)
     return Carry(cause, loop, edges, read, [holders for holders, _ in named if holders], name, store)
 

@@ -95,6 +95,8 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict], writes: _Write
 def _cause(run: Run, conflict: Conflict, write: Event) -> Cause:
     if write.since is not None and conflict.route != "numpy":
         return "unknown"
+    if write.call == "broadcast_buffers":
+        return "broadcast"
     functions = [frame.function for frame in run.trace.stack(write.site) if not frame.user]
     # A framework may call the whole training step as a module, so only a deeper call counts as a forward pass.
     in_forward = _module_depth(run, write.site) > _module_depth(run, backward_event(run.trace, conflict.backward).site)

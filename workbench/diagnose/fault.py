@@ -25,6 +25,7 @@ Cause = (
         "forward",  # the write is part of the forward pass
         "buffer",  # an input or a buffer is filled again
         "backward",  # the write is inside a backward
+        "broadcast",  # DistributedDataParallel overwrites a buffer
         "shared",  # two backwards go through the same nodes
         "unknown",
     ]

@@ -96,13 +96,18 @@ def _faults(run: Run, program: Program, loop: int, census: Census) -> Iterator[F
         groups[holder.general_name].append((node, holder))
     bounded = {node for node, holder in census.holders if any(kind == "window" for _, kind in holder.steps)}
     unnamed = [node for node in census.nodes if node not in bounded]
-    for name, members in [*groups.items(), ("", [])]:
+    told: set[int] = set()
+    # Containers first: a variable that merely holds the newest node of the same graph is not another leak.
+    for name, members in [*sorted(groups.items(), key=lambda group: -len(group[1])), ("", [])]:
         held = [node for node, _ in members if node not in bounded] if name else unnamed
         alive = _alive(run, held, census.time)
         made, numbers = _turns_of(run, loop, alive)
         turns = len(np.unique(numbers))
         if turns < _least(run, census) or not _repeats_weights(run, loop, made, numbers):
             continue
+        if name and (told.issuperset(held) or not np.isin(held, made).any()):
+            continue
+        told.update(alive.tolist())
         holders = [holder for _, holder in members]
         newest = max((node for node in held if node in made), default=int(made.max()))
         site = run.trace.site_of(newest)

@@ -40,7 +40,8 @@ function insertCells(el, texts) {
   return texts.reduce(async (previous, text) => {
     if ((await previous) === "failed") return "failed";
     const before = new Set(notebook.querySelectorAll(".jp-Cell"));
-    insert.click();
+    // Some releases act on the press and some on the click.
+    for (const type of ["mousedown", "click"]) insert.dispatchEvent(new MouseEvent(type, { bubbles: true, cancelable: true }));
     for (let attempt = 0; attempt < 40; attempt++) {
       await new Promise((resolve) => setTimeout(resolve, 50));
       const cell = notebook.querySelector(".jp-Cell.jp-mod-active");

@@ -22,15 +22,10 @@ class Check:
         self._arguments = arguments
         self.quiet = quiet
         self._outputs = Outputs(shell, getattr(cell, "cell_id", None) or getattr(cell, "raw_cell", None))
-        self._recording: Recording | None = None
-        try:
-            recording = Recording(Options.of(arguments), recorder)
-            if not quiet:
-                self._outputs.reserve(lambda: recording._recorder.progress() if recording._recorder else (0, 0))
-            recording._start(type(shell).run_code.__code__, shell.user_ns)
-            self._recording = recording
-        except Exception:
-            print(own_error(traceback.format_exc()), file=sys.stderr)
+        self._recording = recording = Recording(Options.of(arguments), recorder)
+        if not quiet:
+            self._outputs.reserve(lambda: recording._recorder.progress() if recording._recorder else (0, 0))
+        recording._start(type(shell).run_code.__code__, shell.user_ns)
         self._their_showtraceback = vars(shell).get("showtraceback")
         show = shell.showtraceback
 
@@ -46,16 +41,15 @@ class Check:
         if self._their_showtraceback:
             self._shell.showtraceback = self._their_showtraceback
         try:
-            if self._recording:
-                self._recording._stop(error)
-                self._deliver(self._recording.report)
+            self._recording._stop(error)
+            self._deliver(self._recording.report)
         except WorkbenchError as problem:
             print(f"%%gradcheck: {problem}", file=sys.stderr)
         except Exception:
             print(own_error(traceback.format_exc()), file=sys.stderr)
         finally:
             self._outputs.release()
-        return self._recording and self._recording._recorder
+        return self._recording._recorder
 
     def _deliver(self, report: Report) -> None:
         arguments = self._arguments

@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
-from IPython.core.inputtransformer2 import cell_magic
+from IPython.core.inputtransformer2 import cell_magic, leading_empty_lines, leading_indent
 
 from workbench.errors import WorkbenchError
 from workbench.notebook.arguments import PARSER, parse
@@ -66,7 +66,8 @@ class Extension:
         if not found or not body.strip():
             return lines
         # A cell magic has to come first, so one that is stacked under ours is expanded here.
-        return [f"get_ipython().gradcheck({found[1] or ''!r})\n", *cell_magic(lines[1:])]
+        blank = len(lines) - 1 - len(rest := leading_empty_lines(lines[1:]))
+        return [f"get_ipython().gradcheck({found[1] or ''!r})\n", *"\n" * blank, *cell_magic(leading_indent(rest))]
 
     def _magic(self, line: str, cell: str | None) -> None:
         if cell is not None:

@@ -63,8 +63,8 @@ def picture(scene: dict[str, Any], key: str) -> Markup:
         return Markup()
     drawing = _template("picture.svg").render(layout(scene))
     data = base64.b64encode(drawing.encode()).decode()
-    tag = '<div data-awb-picture="{}"><img alt="The graph by source line and iteration" style="max-width:100%" src="data:image/svg+xml;base64,{}"></div>'
-    return Markup(tag).format(key, data)
+    image = Markup('<img alt="The graph by source line and iteration" src="data:image/svg+xml;base64,{}">').format(data)
+    return Markup('<div data-awb-picture="{}" style="overflow-x:auto">{}</div>').format(key, image)
 
 
 def page(answer: Answer, scene: dict[str, Any]) -> str:

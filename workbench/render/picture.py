@@ -20,12 +20,11 @@ _LEGEND = {
 
 
 def _state(cell: Json, end: int) -> str:
+    if "failed" in cell and cell.get("reached", end) >= end:
+        return "failed"
     if "nodes" not in cell:
-        return "failed" if "failed" in cell else "backward" if "backwards" in cell else "write"
-    return next(
-        (state for state in ("reached", "changed", "freed") if cell[state] < end),
-        "failed" if "failed" in cell else "fine",
-    )
+        return "backward" if "backwards" in cell else "write"
+    return next((state for state in ("reached", "changed", "freed") if cell[state] < end), "fine")
 
 
 def _slots(scene: Json) -> list[list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from workbench.diagnose.fault import Fault
 from workbench.graph.run import Run
-from workbench.repair import copies, detach, guards, in_place, leaves, order, retain
+from workbench.repair import copies, detach, distributed, guards, in_place, leaves, order, resets, retain
 from workbench.repair.context import Context, Way
 from workbench.repair.edits import NoRoom, Repair
 from workbench.syntax.code import Program
@@ -21,11 +21,12 @@ _BY_CAUSE: dict[str, list[Way]] = {
     "step": [order.reorder, copies.clone_at_save],
     "state": [detach.detach_state, detach.restart_state],
     "stored": [detach.detach_stored],
-    "collected": [detach.reset, detach.detach_stored],
-    "total": [detach.reset],
+    "collected": [resets.reset, detach.detach_stored],
+    "total": [resets.reset],
     "reused": [detach.detach_constant, order.inside_the_loop],
     "early": [order.after_the_step, detach.detach_state],
-    "shared": [retain.share_the_graph, order.reorder],
+    "shared": [retain.share_the_graph, order.after_first_step],
+    "broadcast": [distributed.without_broadcast, copies.clone_at_save],
 }
 _COPYING_IS_RIGHT = {"forward", "buffer", "step", "deferred"}
 
@@ -77,6 +78,6 @@ def _ways(context: Context) -> list[Way]:
             return copying
         in_forward = leaves.is_in_forward(context, context.spot(fault.refusal.site))
         return [leaves.plain_buffer, *(copying if in_forward else [leaves.under_no_grad])]
-    if fault.kind == "freed" and fault.cause == "shared" and not fault.writes:
-        return []
+    if fault.conflicts and fault.conflicts[0].route == "checkpoint" and not fault.carry:
+        return [order.reorder]  # a copy or a new tensor would be read again by the recomputation, changed as it is
     return _BY_CAUSE.get(fault.cause, [])

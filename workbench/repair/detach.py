@@ -11,7 +11,7 @@ from workbench.repair.edits import Action, Repair, Splice
 from workbench.repair.order import loop_statement
 from workbench.repair.retain import without_retain_graph
 from workbench.syntax import variables
-from workbench.syntax.code import Code, Spot
+from workbench.syntax.code import Spot
 from workbench.syntax.stores import Store, find_store
 from workbench.trace.records import Holder
 
@@ -42,19 +42,25 @@ def _with_effect(context: Context, repair: Repair) -> Repair:
     row = run.trace.backward(context.fault.time)
     assert carry is not None and row is not None
     cut = set(carry.crossings)
+    # An edit at the store also cuts what the same two lines pass between them within one iteration.
+    lines = {tuple(map(run.trace.site_of, edge)) for edge in cut} if repair.action == "detach_stored" else set()
     behind = set(run.edges.weights_below(old for _, old in cut))
     reached, stack = {int(row["root"])}, [int(row["root"])]
     while stack:
         node = stack.pop()
         fresh = [below for below in run.edges.inputs(node) if below not in reached and (node, below) not in cut]
+        if lines:
+            fresh = [below for below in fresh if (run.trace.site_of(node), run.trace.site_of(below)) not in lines]
         reached.update(fresh)
         stack += fresh
     lost = [weight for weight in sorted(behind) if ~weight not in reached]
+    if not any(node < 0 for node in reached):
+        return replace(repair, splices=())  # nothing would be left to train
     repair = replace(repair, loses=tuple(run.weight_names(lost)), weakens=tuple(run.weight_names(sorted(behind))))
     return without_retain_graph(context, repair)
 
 
-def _split(holder: Holder) -> tuple[str, Steps]:
+def split_holder(holder: Holder) -> tuple[str, Steps]:
     """The name of the whole state, and the containers between that and one tensor."""
     end = len(holder.steps)
     while end and holder.steps[end - 1][1] in _SEQUENCES:
@@ -74,7 +80,7 @@ def _state_edit(context: Context, action: Action, template: str) -> Iterator[Rep
         names = [_name_in(spot, holders, spot.depth == loop_depth) for holders in fault.carry.holders]
         if spot.depth >= loop_depth and same_call and names and all(names):
             lines = [f"{name} = {_mapped(name, steps, template)}" for name, steps in dict(filter(None, names)).items()]
-            splice = _at_end_of_turn(spot, lines)
+            splice = at_end_of_turn(spot, lines)
             imports = context.torch(spot.code) if "torch" in template else []
             yield _with_effect(context, Repair(action, _split_subject(names), (splice, *imports)))
             return
@@ -94,7 +100,7 @@ def _name_in(spot: Spot, holders: tuple[Holder, ...], has_loop: bool) -> tuple[s
     }
     usable = []
     for holder in holders:
-        name, steps = _split(holder)
+        name, steps = split_holder(holder)
         is_global = holder.depth == -1 and (
             isinstance(spot.scope, ast.Module) or holder.root not in variables.binds(spot.scope) - declared
         )
@@ -116,7 +122,7 @@ def _is_read_first(loop: ast.stmt, name: str) -> bool:
     return True
 
 
-def _at_end_of_turn(spot: Spot, lines: list[str]) -> Splice:
+def at_end_of_turn(spot: Spot, lines: list[str]) -> Splice:
     statement = spot.statement
     while isinstance(parent := spot.code.parent[statement], (ast.With, ast.Try)):
         statement = parent
@@ -179,11 +185,11 @@ def _at_the_making(context: Context, site: int) -> list[Splice]:
 def _detached(context: Context, store: Store, made_at: int) -> list[Splice]:
     """Detach the part of a stored value that holds the graph."""
     value, steps, code = store.storing.value, store.rest, store.code
-    if isinstance(store.statement, ast.Assign) and isinstance(store.statement.targets[0], (ast.Tuple, ast.List)):
-        if store.statement.value is value:  # one of several results: replace it right after
-            name = code.text(store.storing.target)
-            mapped = _mapped(name, steps, "{}.detach()")
-            return [edits.after(code, store.statement, [f"{name} = {mapped}"])] if mapped else []
+    unpacks = isinstance(store.statement, ast.Assign) and isinstance(store.statement.targets[0], (ast.Tuple, ast.List))
+    if unpacks and getattr(store.statement, "value", None) is value:  # one of several results: replace it right after
+        name = code.text(store.storing.target)
+        mapped = _mapped(name, steps, "{}.detach()")
+        return [edits.after(code, store.statement, [f"{name} = {mapped}"])] if mapped else []
     while steps and (part := _part(value, steps[0][0])):
         value, steps = part, steps[1:]
     if not steps:
@@ -219,6 +225,8 @@ def _part(value: ast.expr, step: str) -> ast.expr | None:
         )
     if named := variables.keyword(value, step.strip(".[]'")):
         return named.value
+    if isinstance(value, ast.Call) and step.startswith("."):  # a field that is filled from its namesake
+        return next((argument for argument in value.args if variables.key(argument) == step[1:]), None)
     is_record = isinstance(value, ast.Call) and variables.called(value)[:1].isupper()
     parts = getattr(value, "elts", None) or (value.args if is_record else [])  # type: ignore[attr-defined]
     index = int(step[1:-1]) if re.fullmatch(r"\[\d+\]", step) else len(parts)
@@ -253,63 +261,3 @@ def no_grad_loop(context: Context) -> Iterator[Repair]:
     if not growth.loop_has_backward and (found := loop_statement(context, growth.loop)):
         code, loop, _ = found
         yield Repair("no_grad_loop", "", (edits.under(code, [loop], "with torch.no_grad():"), *context.torch(code)))
-
-
-def reset(context: Context) -> Iterator[Repair]:
-    """Start a total or a collection afresh once its backward is over."""
-    fault, carry = context.fault, context.fault.carry
-    assert carry is not None and fault.backward is not None
-    consumer = context.spot(carry.read.site)
-    target = (
-        carry.store.storing.target
-        if carry.store
-        else consumer and next((s.target for s in variables.storings(consumer.statement)), None)
-    )
-    if target is None:
-        return
-    loop = loop_statement(context, carry.loop)
-    start = _start_of(context, target, loop[0] if loop else None)
-    if start and loop and isinstance(target, ast.Name) and _runs_backward_each_turn(context, loop[1]):
-        splices = [edits.before(loop[0], loop[1].body[0], [f"{target.id} = {start[0].text(start[2])}"])]
-        if (
-            start[0] is loop[0]
-            and isinstance(start[1].targets[0], ast.Name)
-            and start[0].scope(start[1]) is loop[0].scope(loop[1])
-        ):
-            splices += [edits.without(start[0], start[1])] * (len(start[0].block(start[1])) > 1)
-        yield without_retain_graph(context, Repair("reset", target.id, tuple(splices)))
-        return
-    for spot in reversed(context.program.spots(fault.backward.site)):
-        holders = [
-            h
-            for h in (carry.holders or [()])[0]
-            if h.depth in (-1, spot.depth) and h.root in variables.reads(spot.scope)
-        ]
-        for name, steps in map(_split, holders):
-            line = (
-                f"{name}.clear()"
-                if steps and fault.cause == "collected"
-                else start and not steps and f"{name} = {start[0].text(start[2])}"
-            )
-            if line and variables.key(target) in re.findall(r"\w+", name):
-                yield without_retain_graph(context, Repair("reset", name, (_at_end_of_turn(spot, [line]),)))
-                return
-
-
-def _runs_backward_each_turn(context: Context, loop: ast.stmt) -> bool:
-    assert context.fault.backward is not None
-    for spot in context.program.spots(context.fault.backward.site):
-        around = list(spot.code.around(spot.statement))
-        if loop in around:
-            return not any(isinstance(outer, ast.If) for outer in around[: around.index(loop)])
-    return False
-
-
-def _start_of(context: Context, target: ast.expr, first: Code | None) -> tuple[Code, ast.Assign, ast.expr] | None:
-    for code in ([first] if first else []) + context.program.codes():
-        for statement in code.statements:
-            for storing in variables.storings(statement):
-                if isinstance(statement, ast.Assign) and variables.key(storing.target) == variables.key(target):
-                    if variables.is_fresh_start(storing.value):
-                        return code, statement, storing.value
-    return None

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from workbench.syntax.code import Code, end_of, parse, start_of
@@ -34,6 +35,7 @@ Action = Literal[
     "plain_buffer",
     "clone_view",
     "guard",
+    "no_broadcast",
 ]
 
 KEEPS_GRADIENTS: frozenset[Action] = frozenset(
@@ -91,7 +93,7 @@ def apply(text: str, edits: Iterable[Edit]) -> str:
 
 
 def _edits(code: Code, splices: list[Splice]) -> list[Edit]:
-    if any(one.end > other.start for one, other in zip(splices, splices[1:], strict=False)):
+    if any(one.end > other.start for one, other in pairwise(splices)):
         return []
     groups: list[list[Splice]] = []
     for splice in splices:
@@ -146,6 +148,14 @@ def without_argument(code: Code, call: ast.Call, argument: ast.AST) -> Splice:
     if len(arguments) > 1:
         return Splice(code, start_of(argument), start_of(arguments[1]), "")
     return Splice(code, end_of(call.func), end_of(call), "()")
+
+
+def with_keyword(code: Code, call: ast.Call, name: str, value: str) -> Splice:
+    if given := next((keyword for keyword in call.keywords if keyword.arg == name), None):
+        return swap(code, given.value, value)
+    if arguments := sorted([*call.args, *call.keywords], key=start_of):
+        return Splice(code, end_of(arguments[-1]), end_of(arguments[-1]), f", {name}={value}")
+    return Splice(code, end_of(call.func), end_of(call), f"({name}={value})")
 
 
 class NoRoom(Exception):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from workbench.diagnose.fault import Event
 from workbench.repair import edits
 from workbench.repair.context import Context
-from workbench.repair.edits import Action, Repair, Splice
+from workbench.repair.edits import Action, Repair
 from workbench.syntax import variables
 from workbench.syntax.code import Code, Function, Spot, end_of, start_of
 from workbench.trace.tables import Wrote
@@ -186,18 +186,27 @@ def _is_hook_output(context: Context, spot: Spot, target: ast.expr, write: Event
 
 
 def clone_before_write(context: Context) -> Iterator[Repair]:
-    """For a view that may not be written to: write to a copy of it."""
+    """For a tensor that may not be written to: write to a copy, unless the write is meant for what it is a view of."""
     spot = context.spot(context.fault.writes[0].site)
     if spot is None:
         return
-    statement = spot.statement
-    target = variables.written(
-        statement if isinstance(statement, (ast.AugAssign, ast.Assign)) and spot.node is statement else spot.node
-    )
-    splices: list[Splice] = []
+    statement, code = spot.statement, spot.code
+    target = variables.written(spot.node)
     if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Subscript):
         target = statement.target.value
-    if isinstance(target, ast.Name) and _is_read_later(spot, target.id) | (target.id in variables.reads(statement)):
-        splices = [edits.before(spot.code, statement, [f"{target.id} = {target.id}.clone()"])]
-    if splices:
-        yield Repair("clone_view", ast.unparse(target) if target else "", tuple(splices))
+    if not isinstance(target, ast.Name):
+        return
+    loops = [
+        loop
+        for loop in code.loops(statement)
+        if isinstance(loop, ast.For) and target.id in variables.binds(loop.target)
+    ]
+    sources = [*_bindings(spot, target)[-1:], *(loop.iter for loop in loops)]
+    bases = {name for source in sources for name in variables.reads(source)} & {*context.fault.names} - {target.id}
+    value_is_used = (
+        spot.node is not statement
+        and not isinstance(code.parent[spot.node], ast.Expr)
+        and isinstance(spot.node, ast.Call)
+    )
+    if (value_is_used or _is_read_later(spot, target.id)) and not any(_is_read_later(spot, base) for base in bases):
+        yield Repair("clone_view", target.id, (edits.before(code, statement, [f"{target.id} = {target.id}.clone()"]),))

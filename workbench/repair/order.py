@@ -3,14 +3,16 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from workbench.diagnose.fault import Event
 from workbench.repair import edits
 from workbench.repair.context import Context, in_one_block
 from workbench.repair.edits import Repair, Splice
 from workbench.repair.retain import without_retain_graph
 from workbench.syntax import variables
 from workbench.syntax.code import Code, Loop
-from workbench.trace.tables import Wrote
+from workbench.trace.tables import Wrote, between
 
 _RESTORING = re.compile(r"load_state_dict|\.data =|copy_")
 
@@ -23,12 +25,20 @@ def reorder(context: Context) -> Iterator[Repair]:
     if met and fault.writes[0].flags & Wrote.STEP:
         code, write, backward = met
         block = code.block(write)
-        between = block[block.index(write) + 1 : block.index(backward) + 1]
+        following = block[block.index(write) + 1 : block.index(backward) + 1]
         own_step = variables.called(getattr(write, "value", write)) == "step"
-        if not own_step or any(variables.calls(statement, "zero_grad") for statement in between):
+        if not own_step or any(variables.calls(statement, "zero_grad") for statement in following):
             ways = [_redo_forward] + [_move_write] * (own_step and not _reaches_stepped_weights(context))
     for way in ways:
         yield from way(context)
+
+
+def after_first_step(context: Context) -> Iterator[Repair]:
+    """Two backwards share a graph, with a step between them: the second needs a forward pass of its own."""
+    fault = context.fault
+    for step in between(context.run.iterations.steps, fault.writes[0].time, fault.time)[-1:]:
+        stepped = replace(fault, writes=[Event(int(step["site"]), int(step["time"]))])
+        yield from _redo_forward(replace(context, fault=stepped))
 
 
 def _reaches_stepped_weights(context: Context) -> bool:
@@ -65,7 +75,7 @@ def _move_write(context: Context) -> Iterator[Repair]:
         placed = edits.before(code, forward[1], lines)
     else:
         placed = edits.after(code, steps[0] if steps else backward, lines)
-    repair = Repair("move_write", _first_line(code, write), (*removal, placed))
+    repair = Repair("move_write", "", (*removal, placed))
     yield repair
     if checked := _through_no_grad(context, code, moved, placed):
         yield Repair("move_checked_write", repair.subject, (*removal, *checked))
@@ -152,10 +162,6 @@ def _bound(statements: list[ast.stmt]) -> str:
     return ", ".join(sorted(variables.binds(statements[0])))
 
 
-def _first_line(code: Code, statement: ast.stmt) -> str:
-    return code.text(statement).split("\n")[0].rstrip(":")
-
-
 def after_the_step(context: Context) -> Iterator[Repair]:
     """A value for the next iteration is computed before this iteration's step: compute it after."""
     fault, carry = context.fault, context.fault.carry
@@ -164,14 +170,15 @@ def after_the_step(context: Context) -> Iterator[Repair]:
         return
     code, making, step = met
     block = code.block(making)
-    between = block[block.index(making) + 1 : block.index(step) + 1]
-    moved = _fed_by([making, *between], [making])
-    others = [statement for statement in between if statement not in moved]
-    if between and variables.binds(making) and not _feeding(moved, others) and step not in moved:
-        if not any(variables.binds(other) & variables.reads(statement) for other in others for statement in moved):
-            lines = [line for statement in moved for line in edits.lines_of(code, statement)]
-            removal = (edits.without(code, statement) for statement in moved)
-            yield Repair("move_forward", _bound(moved), (*removal, edits.after(code, step, lines)))
+    following = block[block.index(making) + 1 : block.index(step) + 1]
+    moved = _fed_by([making, *following], [making])
+    others = [statement for statement in following if statement not in moved]
+    if not following or not variables.binds(making) or _feeding(moved, others) or step in moved:
+        return
+    if not any(variables.binds(other) & variables.reads(statement) for other in others for statement in moved):
+        lines = [line for statement in moved for line in edits.lines_of(code, statement)]
+        removal = (edits.without(code, statement) for statement in moved)
+        yield Repair("move_forward", _bound(moved), (*removal, edits.after(code, step, lines)))
 
 
 def inside_the_loop(context: Context) -> Iterator[Repair]:

@@ -8,7 +8,7 @@ from workbench.repair import edits
 from workbench.repair.context import Context
 from workbench.repair.edits import Repair, Splice
 from workbench.syntax import variables
-from workbench.syntax.code import Spot, end_of, start_of
+from workbench.syntax.code import Spot
 from workbench.trace.tables import between
 
 
@@ -26,15 +26,6 @@ def without_retain_graph(context: Context, repair: Repair) -> Repair:
     return replace(repair.plus([edits.without_argument(spot.code, spot.node, flag)]), drops_retain_graph=True)
 
 
-def _with_keyword(spot: Spot, name: str) -> Splice:
-    call = spot.node
-    if given := variables.keyword(call, name):
-        return edits.swap(spot.code, given.value, "True")
-    if arguments := sorted([*call.args, *call.keywords], key=start_of):
-        return Splice(spot.code, end_of(arguments[-1]), end_of(arguments[-1]), f", {name}=True")
-    return Splice(spot.code, end_of(call.func), end_of(call), f"({name}=True)")
-
-
 def share_the_graph(context: Context) -> Iterator[Repair]:
     """The one case that `retain_graph=True` is meant for, as long as no step in between changes what the graph saved."""
     fault, run = context.fault, context.run
@@ -44,16 +35,24 @@ def share_the_graph(context: Context) -> Iterator[Repair]:
     shared = set(run.edges.weights_below(conflict.node for conflict in fault.conflicts))
     stepped = set(between(run.iterations.steps, fault.writes[0].time, fault.time)["weight"].tolist())
     if stepped and not stepped & shared:
-        yield from _detach_shared(context)
+        yield from _detach_shared(context, fault.writes[0].time)
     if stepped & shared:
+        row = run.trace.backward(fault.time)
+        others = set(run.edges.weights_below([] if row is None else [int(row["root"])])) - shared
+        if (
+            {run.notes.weights[weight].optimizer for weight in others}
+            - {0}
+            - {run.notes.weights[w].optimizer for w in shared}
+        ):
+            yield from _detach_shared(context, fault.time)
         return
     if (
         variables.called(spot.node) == "grad"
         and not variables.keyword(spot.node, "create_graph")
         and _is_by_input(spot)
     ):
-        yield Repair("create_graph", "", (_with_keyword(spot, "create_graph"),))
-    yield Repair("retain", "", (_with_keyword(spot, "retain_graph"),))
+        yield Repair("create_graph", "", (edits.with_keyword(spot.code, spot.node, "create_graph", "True"),))
+    yield Repair("retain", "", (edits.with_keyword(spot.code, spot.node, "retain_graph", "True"),))
 
 
 def _is_by_input(spot: Spot) -> bool:
@@ -64,10 +63,10 @@ def _is_by_input(spot: Spot) -> bool:
     return not any(part in word for word in words for part in ("param", "weight"))
 
 
-def _detach_shared(context: Context) -> Iterator[Repair]:
-    """The first backward trains another model, as a GAN's discriminator does, and has no business in the shared part."""
+def _detach_shared(context: Context, backward: int) -> Iterator[Repair]:
+    """This backward trains another model, as a GAN's discriminator does, and has no business in the shared part."""
     fault, run = context.fault, context.run
-    first = run.trace.backward(fault.writes[0].time)
+    first = run.trace.backward(backward)
     if not fault.entry or first is None or not fault.names:
         return
     reached = run.edges.below([int(first["root"])])
@@ -81,7 +80,7 @@ def _detach_shared(context: Context) -> Iterator[Repair]:
             for part in ast.walk(spot.node)
             if isinstance(part, (ast.Name, ast.Attribute)) and ast.unparse(part) in names
         ]
-        if not uses or site == run.trace.site_of(fault.entry[0]):
+        if not uses or (backward != fault.time and site == run.trace.site_of(fault.entry[0])):
             return
         splices += edits.followed_by(*uses[0], ".detach()")
     if splices:

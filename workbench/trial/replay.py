@@ -75,7 +75,7 @@ def _run_script(job: Replay, recorder: Recorder) -> tuple[Trace, BaseException |
     recorder.keep_gradients(job.gradients_at)
     error = launch.run(code, namespace)
     recorder.uninstall()
-    return recorder.trace(error), None if isinstance(error, SystemExit) and not error.code else error
+    return recorder.trace(error), error
 
 
 def main(folder: Path) -> None:
@@ -88,6 +88,8 @@ def main(folder: Path) -> None:
     recorder = Recorder()
     with reference.copying_saves() if job.copy_saves else contextlib.nullcontext():
         trace, error = (_run_cells if job.cells else _run_script)(job, recorder)
+    if isinstance(error, SystemExit) and not error.code:
+        error = None
     run = Run(trace)
     faults = diagnose(run, Program(trace))
     cards = wording.answer(run, faults, [[] for _ in faults]).cards

@@ -19,6 +19,8 @@ from workbench.render.wording import trials
 from workbench.trace.tables import Rows
 from workbench.trial.plan import Plan, Replay
 
+IN_REPLAY = "AUTOGRAD_WORKBENCH_REPLAY"
+"""Set in the environment of a replay."""
 TIME_LIMIT = 120.0
 """Seconds, for all the replays of a trial together."""
 
@@ -89,7 +91,11 @@ def _replay(job: Replay, deadline: float, stop: Event) -> tuple[Outcome, dict[st
     with tempfile.TemporaryDirectory(prefix="autograd-workbench-") as name:
         folder = Path(name)
         (folder / "job.json").write_bytes(msgspec.json.encode(job))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MPLBACKEND": "agg"}
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "MPLBACKEND": "agg",
+            IN_REPLAY: "1",
+        }
         with (folder / "log").open("wb") as log:
             command = [sys.executable, "-m", "workbench.trial.replay", name]
             process = subprocess.Popen(

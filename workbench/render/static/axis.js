@@ -52,5 +52,6 @@ function stateAt(item, moment) {
   if (item.made > moment) return null;
   const failed = item.failed && item.failed - 1 <= moment;
   if (item.changed === undefined) return failed ? "failed" : item.backwards ? "backward" : "write";
-  return ["reached", "changed", "freed"].find((state) => item[state] <= moment) ?? (failed ? "failed" : "fine");
+  if (failed && item.reached > moment) return "failed";
+  return ["reached", "changed", "freed"].find((state) => item[state] <= moment) ?? "fine";
 }

@@ -21,14 +21,21 @@ _CAUSES = {
     "forward": "The forward pass overwrites a tensor that an earlier operation still needs for its gradient.",
     "buffer": "The tensor is written to again while an earlier use of it still waits for backward.",
     "backward": "A backward changes a saved tensor in place, and a later backward needs it as it was.",
+    "broadcast": "DistributedDataParallel broadcasts its buffers before each forward pass, also between two that share a backward.",
     "shared": "Two backwards go through the same operations, and the first frees what they saved.",
     "unknown": "The cause was not seen.",
+}
+_CALLS = {
+    "__setitem__": "assignment",
+    "embedding": "embedding, which renormalises its rows under max_norm",
+    "broadcast_buffers": "the broadcast of buffers",
 }
 _ROUTES = {
     "data": "the write went through an alias such as .data, which has a version counter of its own",
     "numpy": "the memory is shared with NumPy or DLPack, whose writes move no version counter",
     "fused": "a fused optimizer moves no version counter",
     "hooks": "saved-tensor hooks turn the version check off",
+    "broadcast": "the broadcast restores the version counter",
     "ctx": "tensors kept as attributes of ctx are never checked",
     "checkpoint": "a checkpoint recomputes its forward from the values that it finds at backward",
     "statistics": "training updates running statistics without moving their version",
@@ -90,8 +97,14 @@ def _carry_rows(phrases: Phrases, fault: Fault) -> list[Row]:
 
 def _write_row(phrases: Phrases, write: Event) -> Row:
     times = count(write.count, "time") if write.count > 1 else ""
-    how = "by the optimizer" if write.flags & Wrote.STEP else f"by {write.call}" if write.call else "outside torch"
-    return phrases.row("changed", write, ", ".join(filter(None, [times, how.replace("__setitem__", "assignment")])))
+    how = (
+        "by the optimizer"
+        if write.flags & Wrote.STEP
+        else f"by {_CALLS.get(write.call, write.call)}"
+        if write.call
+        else "outside torch"
+    )
+    return phrases.row("changed", write, ", ".join(filter(None, [times, how])))
 
 
 def _why_saved(phrases: Phrases, fault: Fault) -> str:
@@ -106,6 +119,15 @@ def _why_saved(phrases: Phrases, fault: Fault) -> str:
     return f"{operation} needs {what} for the gradient of {listed(inputs, 1)}"
 
 
+def _by_its_use(phrases: Phrases, fault: Fault) -> str:
+    """For a tensor that no variable of the user's ever held."""
+    conflict = fault.conflicts[0]
+    stack = phrases.trace.stack(phrases.trace.site_of(conflict.node))
+    modules = [frame.function.removesuffix(".forward") for frame in stack if frame.function.endswith(".forward")]
+    maker = modules[-1] if modules else re.sub(r"Backward\d*$", "", phrases.trace.operation_of(conflict.node))
+    return f"{'The result' if conflict.slot == 'result' else 'An input'} of {quoted(maker)}"
+
+
 def _unexplained(phrases: Phrases, fault: Fault, headline: str) -> Card:
     assert fault.backward is not None
     gap = (
@@ -117,12 +139,13 @@ def _unexplained(phrases: Phrases, fault: Fault, headline: str) -> Card:
 def _changed(phrases: Phrases, fault: Fault) -> Card:
     if not fault.conflicts or fault.saved is None or fault.backward is None:
         return _unexplained(phrases, fault, "A tensor was changed after it was saved for backward.")
-    conflict, subject = fault.conflicts[0], _subject(fault)
+    conflict, subject = fault.conflicts[0], _subject(fault, _by_its_use(phrases, fault))
     saved_in, failed_in = (phrases.run.iterations.number_at(event.time) for event in (fault.saved, fault.backward))
     it = "a view of it" if conflict.is_view and not fault.is_weight else "it"
     saving = f"iteration {saved_in} saved {it}" if saved_in not in (None, failed_in) else f"{it} was saved"
     headline = f"{subject} was changed after {saving} for backward"
-    facts = [phrases.layout(conflict.layout)]
+    layout = phrases.run.notes.weights[conflict.weight].layout if fault.is_weight else conflict.layout
+    facts = [("the view is " if it != "it" else "") + phrases.layout(layout)]
     rows = [phrases.row("saved", fault.saved, _why_saved(phrases, fault)), *_carry_rows(phrases, fault)]
     rows += [_write_row(phrases, write) for write in fault.writes[:_MOST_ROWS]]
     cause = _cause(phrases, fault)
@@ -136,9 +159,10 @@ def _changed(phrases: Phrases, fault: Fault) -> Card:
     else:
         headline += ", and PyTorch did not notice"
         wrong = phrases.run.weight_names(fault.affected)
-        gradients = f"wrong gradients for {named(wrong)}" if wrong else "its gradients are wrong"
-        rows.append(phrases.row("read", fault.backward, f"used the changed values: {gradients}"))
-        cause += f" No error was raised, because {_ROUTES[conflict.route or 'data']}."
+        gradients = f" for the gradients of {named(wrong)}" if wrong else ""
+        rows.append(phrases.row("read", fault.backward, f"used the changed values{gradients}"))
+        route = "broadcast" if fault.cause == "broadcast" else conflict.route or "data"
+        cause += f" No error was raised, because {_ROUTES[route]}."
     if len(fault.conflicts) > 1:
         facts.append(count(len(fault.conflicts), "conflict"))
     if fault.other_names:
@@ -229,7 +253,9 @@ def _refused(phrases: Phrases, fault: Fault) -> Card:
             phrases.row("refused", fault.backward, "at its next use"),
         ]
     else:
-        rows.append(phrases.row("refused", fault.writes[0], refusal.call.replace("__setitem__", "assignment")))
+        rows.append(phrases.row("refused", fault.writes[0], _CALLS.get(refusal.call, refusal.call)))
+    if len(fault.names) > 1:
+        why += f" It shares its memory with {named(fault.names[1:3])}."
     gaps = [] if fault.saved or fault.origin else ["Where it became one was not seen."]
     headline = f"{_subject(fault, 'The target')} {what}, so it may not be changed in place."
     return Card(headline, phrases.layout(refusal.layout), rows, why, "", gaps=gaps)

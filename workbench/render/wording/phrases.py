@@ -84,7 +84,7 @@ class Phrases:
         return Row(label, when, self.line(*line), self.trace.code(*line).strip(), remark, self.stack(event.site), line)
 
     def source_row(self, label: str, when: str, line: tuple[int, int], remark: str) -> Row:
-        remark = "; ".join(filter(None, [remark, "this line was read from the source"]))
+        remark = "; ".join(filter(None, [remark, "line inferred from the source"]))
         return Row(label, when, self.line(*line), self.trace.code(*line).strip(), remark, line=line)
 
     def stack(self, site: int) -> list[Call]:

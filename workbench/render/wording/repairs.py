@@ -34,8 +34,8 @@ _OFFERS: dict[Action, tuple[str, str]] = {
     "detach_stored": ("Store the value without its graph.", "Stored values become constants."),
     "detach_constant": ("Treat {it} as a constant.", "It keeps its first value."),
     "detach_shared": (
-        "Detach {it} for the first backward.",
-        "The first loss no longer sends gradients to what made it.",
+        "Detach {it} where the other model reads it.",
+        "That model's loss no longer sends gradients to what made the tensor.",
     ),
     "detach_logged": (
         "Keep the value without its graph.",
@@ -48,11 +48,11 @@ _OFFERS: dict[Action, tuple[str, str]] = {
     ),
     "move_forward": ("Compute {it} after the step.", "Gradients are those of the updated weights."),
     "move_write": (
-        "Move {it} so that it no longer comes between forward and backward.",
+        "Move the write so that it no longer comes between forward and backward.",
         "Backward uses the weights that the forward pass used.",
     ),
     "move_checked_write": (
-        "Move {it}, and use no_grad in place of .data.",
+        "Move the write, and use no_grad in place of .data.",
         "The same gradients, and PyTorch will raise if the order ever goes wrong again.",
     ),
     "retain": (
@@ -78,6 +78,10 @@ _OFFERS: dict[Action, tuple[str, str]] = {
     "clone_view": (
         "Write to a copy of {it}.",
         "Gradients flow through the copy; the tensor that it came from keeps its values.",
+    ),
+    "no_broadcast": (
+        "Stop broadcasting the buffers before each forward pass.",
+        "Each rank then keeps buffers of its own, such as running statistics; gradients are averaged as before.",
     ),
     "guard": (
         "Keep {it} away from the edge.",
@@ -119,6 +123,7 @@ _IN_WORDS = {
     "buffer": "clone the tensor where it is used, or make a new one each time",
     "backward": "compute a new tensor in backward rather than changing the saved one",
     "shared": "add the losses and call backward once, or run the forward pass again for the second",
+    "broadcast": "turn the broadcast of buffers off, or join the two forward passes into one",
     "leak": "keep .detach() or .item() of the value, or run the loop under no_grad",
     "nan": "keep that operation's input inside its domain, before the operation and not after it",
     "refused": "write under no_grad if it is an update, or to a clone if it is part of the forward pass",
@@ -128,6 +133,8 @@ _IN_WORDS = {
 def advice(fault: Fault, repairs: Sequence[Repair]) -> str:
     if repairs:
         return _CHOICES.get(tuple(repair.action for repair in repairs[:2]), "")  # type: ignore[arg-type]
+    if fault.non_finite and not fault.non_finite.forward_was_finite:
+        return "No safe edit is known. Mask or replace the values that are not finite before they enter the loss, not after."
     words = _IN_WORDS.get(fault.cause) or _IN_WORDS.get(fault.kind)
     return (
         f"No safe edit is known. The usual repair is to {words}."
@@ -138,18 +145,18 @@ def advice(fault: Fault, repairs: Sequence[Repair]) -> str:
 
 def offer(phrases: Phrases, fault: Fault, repair: Repair) -> Offer:
     title, effect = _OFFERS[repair.action]
-    sentences = [effect]
+    sentences = [effect.replace("are unchanged: they are", "become") if fault.kind == "silent" else effect]
     if repair.loses:
         sentences.append(f"This backward then gives no gradient at all to {named(repair.loses, 2)}.")
     elif repair.weakens and repair.action in ("detach_stored", "detach_constant"):
         sentences.append(
-            f"{named(_modules(repair.weakens), 2)} no longer learn{'s' * (len(_modules(repair.weakens)) == 1)} from them."
+            f"{named(_modules(repair.weakens), 2)} no longer learn{'s' * (len(_modules(repair.weakens)) == 1)} from the detached values."
         )
     if repair.drops_retain_graph:
         sentences.append("retain_graph=True is no longer needed.")
     if repair.also_repairs:
         sentences.append(f"The edit also covers {count(repair.also_repairs, 'other finding')}.")
-    subject = quoted(repair.subject) if repair.subject else "the tensor"
+    subject = quoted(repair.subject) if repair.subject else "the saved tensor"
     return Offer(title.format(it=subject), " ".join(sentences), [_hunk(phrases, edit) for edit in repair.edits()])
 
 

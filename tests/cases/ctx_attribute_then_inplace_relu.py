@@ -1,0 +1,25 @@
+# story: A custom function keeps its input on ctx, and an in-place ReLU then changes that input.
+# expect: silent
+# tensor: x, h
+# %%
+import torch
+from torch import nn
+
+
+# %% check
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x  # @save
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * ctx.x**2 * g
+
+
+lin = nn.Linear(3, 3)
+h = lin(torch.randn(2, 3))
+y = Cube.apply(h)  # @save
+h.relu_()  # @write
+(y + h).sum().backward()

@@ -1,0 +1,22 @@
+import re
+
+import pytest
+from support.tutorials import ROOT, read_tutorial, run_tutorial, text_of
+
+LESSONS = {
+    "1-tour": ["hidden was changed", "The fault is gone", "No autograd fault"],
+    "2-version-counters": ["No autograd fault", "weight was changed", "5 times"],
+    "3-lstm-hidden-state": ["had freed", "retain_graph=True is no longer needed", r"fell from 0\.\d+ to 0\.00"],
+    "4-rollout-encoder": ["iteration 0 → 14", "No autograd fault"],
+    "5-rainfall-runoff": ["queue was changed", r"found: \['0.30', '0.70'\]"],
+    "6-silent-faults": ["gate was changed", r"off by \d\d+%", "shared with NumPy", "No autograd fault"],
+    "7-gan-step-order": ["again from the current weights", "never got a gradient: cut off by detach"],
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")))
+def test_a_tutorial_teaches_its_lesson_as_stored_and_when_run(name, tmp_path):
+    notebook = read_tutorial(name)
+    for text in (text_of(notebook), run_tutorial(notebook, tmp_path)):
+        assert re.search(".*".join(LESSONS[name]), text, re.DOTALL)
+        assert "error of its own" not in text

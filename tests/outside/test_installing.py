@@ -1,0 +1,30 @@
+import shutil
+import subprocess
+
+import nbformat
+import pytest
+from support.commands import python
+from support.tutorials import ROOT, read_tutorial, run_tutorial
+
+
+def wheel(folder):
+    python(ROOT, "-m", "build", "--outdir", folder, check=True)  # by way of the source distribution
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    if not shutil.which("git") or subprocess.run(["git", "rev-parse"], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_runs_the_tour_outside_the_checkout(source, tmp_path, monkeypatch):
+    python(tmp_path, "-m", "pip", "install", "--no-deps", "--target", "site", source(tmp_path), check=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    tour = read_tutorial("1-tour")
+    tour.cells.append(nbformat.v4.new_code_cell("import workbench; print(workbench.__file__)"))
+    text = run_tutorial(tour, tmp_path)
+    assert str(tmp_path / "site") in text
+    assert "hidden was changed" in text
+    assert "error of its own" not in text
