@@ -26,11 +26,11 @@ class Kernel:
 
 
 @contextlib.contextmanager
-def kernel():
+def kernel(load=True):
     manager, client = start_new_kernel(cwd=Path(__file__).parent, extra_arguments=["--HistoryManager.enabled=False"])
     try:
         started = Kernel(client)
-        started.run("import gc, torch, workloads\ntorch.set_num_threads(1)\n%load_ext workbench")
+        started.run("import gc, torch, workloads\ntorch.set_num_threads(1)" + "\n%load_ext workbench" * load)
         yield started
     finally:
         client.stop_channels()

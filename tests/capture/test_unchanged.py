@@ -67,7 +67,7 @@ STACKS = {
     "result = train(lambda: net(x).sum())",
     "swapped tensors": "train(lambda: net(x).sum()); opt.zero_grad()\n"
     "torch.utils.swap_tensors(net[0].bias, nn.Parameter(x[0])); result = [net[0].bias]",
-    "swapped results": "a, b = net(x), x.data; torch.utils.swap_tensors(b, x + 1); torch.utils.swap_tensors(a, x * 2); result = [a, b]",
+    "swapped results": "result = [net(x), x.data]\nfor each in result: torch.utils.swap_tensors(each, x + 1)",
     "moved memory": "n = torch.from_numpy(x.numpy().copy()); y = net(n); n.share_memory_(); y.sum().backward(); result = [y]",
     "lazy module": "lazy = nn.LazyLinear(2); result = train(lambda: lazy(net(x)).sum())",
 }

@@ -1,4 +1,3 @@
-# %%
 # %% check
 from dataclasses import dataclass
 

@@ -1,6 +1,5 @@
 # story: A replay memory stores each action in a dataclass, graph and all.
 # expect: leak
-# %%
 # %% check
 from dataclasses import dataclass
 

@@ -87,7 +87,7 @@ def test_a_list_of_states_is_detached_item_by_item():
 
 
 def test_with_no_safe_edit_the_repair_is_told_in_words():
-    cell = "%%gradcheck --nan\ntorch.zeros(2, requires_grad=True).atan2(w := nn.Parameter(torch.zeros(2))).reciprocal().sum().backward()"
+    cell = "%%gradcheck --nan\n(w := nn.Parameter(torch.zeros(2))).reciprocal().sum().backward()"
     report = run_cells([SETUP, cell]).reports[0]
     assert report.findings[0].repairs == ()
     assert "No safe edit is known" in str(report)

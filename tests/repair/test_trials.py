@@ -27,7 +27,7 @@ def test_a_trial_lists_its_cells_and_compares_with_true_gradients(capsys):
 
 def test_a_trial_names_the_parameters_that_a_repair_cuts_off():
     report = run_cells(read_case("gan_one_fake_for_three_steps").cells).reports[0]
-    assert "no gradient at all to painter.0.weight" in report.findings[0].repairs[1].effect
+    assert "no gradient at all to painter.0.bias" in report.findings[0].repairs[1].effect
     assert "painter.0.weight" in report.try_repair(repair=1).without_gradient
 
 

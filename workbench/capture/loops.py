@@ -43,6 +43,8 @@ class Loops:
         self._loops: dict[tuple[Call, Span], LiveLoop] = {}
         self._around: dict[Place, list[LiveLoop]] = {}
         self.last: Place | None = None
+        self.begins_at = 0
+        """The time to log for a turn, if not the present."""
 
     def visit(self, frame: FrameType) -> Place:
         """Locate a call to torch, and log the turns that have begun since the last one."""
@@ -139,7 +141,7 @@ class Loops:
         return tuple(moves)
 
     def _begin(self, loop: LiveLoop, first: bool, place: Place, frame: FrameType, time: int = 0) -> None:
-        time = time or self._log.now()
+        time = time or self.begins_at or self._log.now()
         self._log.rows["turns"].extend((time, loop.id, loop.turns, first))
         loop.turns += 1
         loop.turn = 0 if first else loop.turn + 1
@@ -148,7 +150,7 @@ class Loops:
 
     def _hold(self, loop: LiveLoop, first: bool, place: Place, frame: FrameType) -> None:
         """Fetching an item begins a turn only if there is one to fetch, which shows when the body is reached."""
-        loop.held = (self._log.now(), first)
+        loop.held = (self.begins_at or self._log.now(), first)
 
     def _release(self, loop: LiveLoop, place: Place, frame: FrameType) -> None:
         time, first = loop.held

@@ -20,7 +20,7 @@ from workbench.capture.silent import SilentWrites
 from workbench.capture.stacks import Place, Stacks
 from workbench.capture.weights import Weights
 from workbench.trace.records import Census, Gap
-from workbench.trace.tables import NONE, nodes_before
+from workbench.trace.tables import NONE, node_id, nodes_before
 
 _CENSUS_TURNS = (9, 99)
 """A graph that piles up in a function's variable is gone by the end, so the living are also counted at these turns."""
@@ -83,14 +83,20 @@ class State:
             place = self.stacks.locate(frame, mark=False)
             self.loops.site(place)
             return place
-        self.account_for_nodes(frame)
-        return self.loops.visit(frame)
+        if not self.account_for_nodes(frame):
+            return self.loops.visit(frame)
+        # If a turn begins with this call, it began before the custom function's node was made.
+        self.loops.begins_at = node_id(self.nodes.end() - 1) - 1
+        try:
+            return self.loops.visit(frame)
+        finally:
+            self.loops.begins_at = 0
 
-    def account_for_nodes(self, frame: FrameType | None = None, site: int = NONE) -> None:
-        """Give sites to the nodes that were made without a call that we saw."""
+    def account_for_nodes(self, frame: FrameType | None = None, site: int = NONE) -> bool:
+        """Give sites to the nodes that were made without a call that we saw. True if a custom function made the last."""
         end = compat.next_sequence_nr()
         if end <= self.nodes.end() or not self.at_home():
-            return
+            return False
         unannounced = self.opaque_sites[-1] if self.opaque_sites else site
         # `Function.apply` makes its node and then runs `forward`, whose first call to torch is what gives it away.
         applied = frame and self.stacks.locate(frame, mark=False).caller_of(*compat.CUSTOM_FUNCTION)
@@ -99,6 +105,7 @@ class State:
             self.nodes.fill(end - 1, unannounced)
             unannounced = self.loops.site(applied)
         self.nodes.fill(end, unannounced)
+        return bool(applied)
 
     def scopes(
         self, place: Place | None = None, frame: FrameType | None = None, variables: Mapping[str, Any] | None = None

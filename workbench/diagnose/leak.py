@@ -113,9 +113,16 @@ def _faults(run: Run, program: Program, loop: int, census: Census) -> Iterator[F
         site = run.trace.site_of(newest)
         nodes, nbytes = _size(run, loop, held, census.time)
         store = find_store(program, holders[-1:], site)
+        callers = [spot.statement for spot in program.spots(site) if spot.depth < run.notes.loops[loop].depth]
+        if store and store.statement in callers and not _is_comprehension(run, loop):
+            store = None  # it only receives what has piled up
         trains = loop in run.iterations.training_loops
         growth = Growth(loop, turns, nodes / turns, nbytes / turns, Event(site, newest), store, held, holders, trains)
         yield Fault("leak", census.time, names=[name] * bool(name), growth=growth)
+
+
+def _is_comprehension(run: Run, loop: int) -> bool:
+    return run.notes.frames[run.notes.loops[loop].header].function.endswith(("comp>", "<genexpr>"))
 
 
 def _repeats_weights(run: Run, loop: int, made: Ints, numbers: Ints) -> bool:

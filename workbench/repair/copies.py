@@ -219,7 +219,12 @@ def copy_array(context: Context) -> Iterator[Repair]:
         return
     for saving in reversed(context.program.spots(context.run.trace.site_of(conflict.node))):
         words = _related_words(context, saving)
-        shared = [call for call in variables.calls(saving.scope, "from_numpy", "as_tensor") if _refers_to(call, words)]
+        shared = [
+            call
+            for call in variables.calls(saving.scope, "from_numpy", "as_tensor")
+            if _refers_to(call, words)
+            or (saving.code.parent[call] is (made := saving.code.statement(call)) and variables.binds(made) & words)
+        ]
         if shared and conflict.exposed < 0:
             splices = (splice for call in shared for splice in edits.followed_by(saving.code, call, ".clone()"))
             yield Repair("copy_array", context.subject, tuple(splices))

@@ -53,10 +53,12 @@ def _with_effect(context: Context, repair: Repair) -> Repair:
             fresh = [below for below in fresh if (run.trace.site_of(node), run.trace.site_of(below)) not in lines]
         reached.update(fresh)
         stack += fresh
-    lost = [weight for weight in sorted(behind) if ~weight not in reached]
+    lost = [weight for weight in behind if ~weight not in reached]
     if not any(node < 0 for node in reached):
         return replace(repair, splices=())  # nothing would be left to train
-    repair = replace(repair, loses=tuple(run.weight_names(lost)), weakens=tuple(run.weight_names(sorted(behind))))
+    repair = replace(
+        repair, loses=tuple(sorted(run.weight_names(lost))), weakens=tuple(sorted(run.weight_names(list(behind))))
+    )
     return without_retain_graph(context, repair)
 
 

@@ -149,9 +149,8 @@ def offer(phrases: Phrases, fault: Fault, repair: Repair) -> Offer:
     if repair.loses:
         sentences.append(f"This backward then gives no gradient at all to {named(repair.loses, 2)}.")
     elif repair.weakens and repair.action in ("detach_stored", "detach_constant"):
-        sentences.append(
-            f"{named(_modules(repair.weakens), 2)} no longer learn{'s' * (len(_modules(repair.weakens)) == 1)} from the detached values."
-        )
+        modules = _modules(repair.weakens)
+        sentences.append(f"{named(modules, 2)} no longer learn{'s' * (len(modules) == 1)} from the detached values.")
     if repair.drops_retain_graph:
         sentences.append("retain_graph=True is no longer needed.")
     if repair.also_repairs:
