@@ -21,7 +21,8 @@ OPEN = """async () => {
 }"""
 STEP = """async ([root, key]) => {
     const [revision, began] = [root.dataset.revision, performance.now()];
-    (document.querySelector(".widget-slider .noUi-handle") ?? root).dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+    const control = document.querySelector(".widget-slider .noUi-handle") ?? root;
+    control.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
     do await new Promise(requestAnimationFrame); while (root.dataset.revision === revision);
     await new Promise(requestAnimationFrame);
     return performance.now() - began;

@@ -9,8 +9,7 @@ from collections import Counter
 from functools import partial
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_modules import module_db
+from torch.testing._internal import common_methods_invocations, common_modules
 from torch.utils._pytree import tree_leaves
 
 import workbench
@@ -48,8 +47,8 @@ def outcome(call, watch):
         return type(error).__name__, False
     gradients = [leaf.grad.to_dense() for leaf in leaves if leaf.is_leaf and leaf.grad is not None]
     values = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in (*outputs, *gradients)]
-    bits = [tensor.clone().reshape(-1).view(torch.uint8).tolist() if tensor.numel() else [] for tensor in values]
-    return (bits, torch.get_rng_state().tolist()), all(gradient.isfinite().all() for gradient in gradients)
+    bits = [tensor.reshape(-1).clone().numpy().tobytes() for tensor in values]
+    return (bits, torch.get_rng_state().numpy().tobytes()), all(gradient.isfinite().all() for gradient in gradients)
 
 
 def main():
@@ -57,12 +56,16 @@ def main():
     parser.add_argument("--samples", type=int, default=2, help="how many of each operator's and module's samples")
     indexes = range(parser.parse_args().samples)
     warnings.simplefilter("ignore")
-    operators = [op for op in op_db if op.supports_autograd and torch.float32 in op.supported_dtypes("cpu")]
+    operators = [
+        op
+        for op in common_methods_invocations.op_db
+        if op.supports_autograd and torch.float32 in op.supported_dtypes("cpu")
+    ]
     calls = [(op.name, partial(operator_call, op, i, False)) for op in operators for i in indexes]
     calls += [
         (f"{op.name}_", partial(operator_call, op, i, True)) for op in operators if op.inplace_variant for i in indexes
     ]
-    calls += [(info.name, partial(module_call, info, i)) for info in module_db for i in indexes]
+    calls += [(info.name, partial(module_call, info, i)) for info in common_modules.module_db for i in indexes]
     counts = Counter()
     for name, call in calls:
         plain, finite = outcome(call, contextlib.nullcontext())

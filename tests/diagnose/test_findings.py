@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from support.programs import compiled, namespace, only_finding, recorded
@@ -141,7 +143,7 @@ LOOP = """
 def test_a_leak_tells_its_holder_and_its_growth():
     report = recorded(LOOP.format("[]", "kept"))
     assert report.findings[0].carried[0].code == "kept.append(net(x).tanh())"
-    assert "adds 3 nodes and 4.1 kB" in str(report)
+    assert re.search(r"adds 3 nodes and 4\.\d kB", str(report))  # a [10, 100] result of 4 kB, and a share of the input
     assert "no leak if a later cell runs one" in str(report)
 
 

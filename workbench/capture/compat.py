@@ -26,6 +26,9 @@ if not hasattr(_C._autograd.SavedTensor, "data"):
 
 TORCH_FOLDER = str(Path(torch.__file__).parent)
 _OPTIMIZER_FOLDER = str(Path(TORCH_FOLDER, "optim"))
+_OPTIMIZER_MODULES = [
+    name.removeprefix("torch.optim.") for name in list(sys.modules) if name.startswith("torch.optim.")
+]
 AccumulateGrad: type = _C._functions.AccumulateGrad
 CopySlices: type = _C._functions.CopySlices
 CustomNode: type = _C._FunctionBase
@@ -198,9 +201,9 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 
 def optimizer_functions() -> Iterator[tuple[types.ModuleType, str]]:
     """The function to which each of torch's optimizers hands its parameters, after any closure has run."""
-    for name, module in list(sys.modules.items()):
-        function = name.removeprefix("torch.optim.").lstrip("_")
-        if name.startswith("torch.optim.") and isinstance(getattr(module, function, None), types.FunctionType):
+    for name in _OPTIMIZER_MODULES:
+        module, function = sys.modules.get(f"torch.optim.{name}"), name.lstrip("_")
+        if module and isinstance(getattr(module, function, None), types.FunctionType):
             yield module, function
 
 

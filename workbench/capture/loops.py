@@ -100,7 +100,8 @@ class Loops:
             line = call.bytecode.position(span.start)[0]
             counted = span.is_for and call.origin.user and _COUNTED.search(_text(call, line))
             in_module = bool(call.caller and call.caller.caller_of("module.py", "_call_impl"))
-            record = Loop(self._stacks.frame(call, span.start), call.depth, counted[1] if counted else "", in_module)
+            counter = counted[1] if counted and counted[1] != "_" else ""
+            record = Loop(self._stacks.frame(call, span.start), call.depth, counter, in_module)
             self._loops[call, span] = LiveLoop(len(self._log.notes.loops), call, span, in_module)
             self._log.notes.loops.append(record)
         return self._loops[call, span]

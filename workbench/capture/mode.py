@@ -30,6 +30,7 @@ from workbench.capture.writes import Attempt, Writes, named_targets
 from workbench.trace.tables import NONE, node_id, nodes_before
 
 _QUIET, _GRAD, _PURE = Role.QUIET, Role.GRAD, Role.PURE
+_ARRAY = np.ndarray
 _MAY_WRITE = {Role.PURE, Role.UNKNOWN, Role.WRITE, Role.UNVERSIONED_WRITE, Role.NORM}
 _CUTS = {Role.DETACH: "detach", Role.DATA: ".data", Role.NUMBER: ".item()"}
 _CALLS_BETWEEN_TIDYING = 2_048
@@ -78,26 +79,29 @@ class RecordingMode(TorchFunctionMode):
             return result
         try:
             made = next_sequence_nr() - first if home else 0
-            if made == 1 and type(result) is Tensor:
-                nodes.sites.append(place.site)
-                nodes.operations.append(nodes.operation_of[type(result.grad_fn)])
+            if made and type(result) is Tensor and (made == 1 or result._base is None):
+                if made > 1:
+                    nodes.fill(first + made, place.site)
+                    nodes.expect(result.grad_fn)
+                else:
+                    nodes.sites.append(place.site)
+                    nodes.operations.append(nodes.operation_of[type(result.grad_fn)])
                 state.frontier.young.append(weakref.ref(result))
             elif made:
                 self._made_several(first + made, result, place)
             if made:
                 survivors = state.frontier.survivors
-                notable = state.silent.handed_out or saved_tensor_hooks(False)
+                at_risk, carried = state.silent.handed_out or saved_tensor_hooks(False), False
                 for arg in args:
                     kind = type(arg)
-                    if kind is Tensor:
-                        if id(arg) in survivors or (not arg.requires_grad and is_foreign(arg)):
-                            notable = True
-                    elif kind is list or kind is tuple:
-                        notable = notable or (survivors and not survivors.keys().isdisjoint(map(id, arg)))
-                    elif kind is np.ndarray or id(arg) in survivors:
-                        notable = True
-                if notable:
-                    self._notice_operands(args, place, frame, first)
+                    if kind is list or kind is tuple:
+                        carried = carried or not survivors.keys().isdisjoint(map(id, arg))
+                    elif id(arg) in survivors:
+                        carried = True
+                    if (kind is Tensor and not arg.requires_grad and is_foreign(arg)) or kind is _ARRAY:
+                        at_risk = True
+                if carried or at_risk:
+                    self._notice_operands(args, place, frame, first, bool(at_risk))
             elif self._flow.untracked_calls_left and (plain or role is Role.UNKNOWN):
                 with compat.unobserved():
                     self._flow.untracked(func, args, place)
@@ -125,24 +129,20 @@ class RecordingMode(TorchFunctionMode):
         state = self._state
         state.nodes.fill(end, place.site)
         with compat.unobserved():
-            for tensor in (result,) if type(result) is Tensor else tensors_in(result):
+            for tensor in tensors_in(result):
                 if (node := compat.node_of(tensor)) is not None:
                     state.nodes.expect(node)
                     state.frontier.young.append(weakref.ref(tensor))
 
-    def _notice_operands(self, args: Any, place: Place, frame: FrameType, first: int) -> None:
+    def _notice_operands(self, args: Any, place: Place, frame: FrameType, first: int, at_risk: bool) -> None:
         state = self._state
         with compat.unobserved():
-            state.silent.unchecked_saves |= bool(saved_tensor_hooks(False))
             operands = tensors_in(args)
-            if state.frontier.survivors:
-                self._flow.read(operands, place, frame, node_id(first))
-            # What needs a gradient can be exposed only by a call that we have seen.
-            suspects = (
-                operands if state.silent.handed_out else [tensor for tensor in operands if not tensor.requires_grad]
-            )
-            if any(map(state.silent.is_exposed, suspects)) or np.ndarray in map(type, args):
-                state.silent.index()
+            self._flow.read(operands, place, frame, node_id(first))
+            if at_risk:
+                state.silent.unchecked_saves |= bool(saved_tensor_hooks(False))
+                if any(map(state.silent.is_exposed, operands)) or _ARRAY in map(type, args):
+                    state.silent.index()
 
     def _before(self, func: Any, role: Role, args: Any, kwargs: Any, place: Place, frame: FrameType) -> Any:
         with compat.unobserved():

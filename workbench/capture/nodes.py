@@ -115,9 +115,9 @@ class Nodes:
             rows.extend((stamp, operation, NONE, 0, 0))
         return stamp
 
-    def expect(self, node: Node) -> None:
+    def expect(self, node: Node | None) -> None:
         """Note the operation of a node that a call on this thread has just returned."""
-        index = node._sequence_nr() - self.base
+        index = -1 if node is None else node._sequence_nr() - self.base
         if 0 <= index < len(self.sites) and self.operations[index] == NONE:
             self.operations[index] = self.operation_of[type(node)]
 
@@ -188,7 +188,9 @@ class Nodes:
                         other = self._leaf(below, walk)
                     else:
                         number = below._sequence_nr()
-                        if 0 <= number - base < length and operations[number - base] == operation_of[kind]:
+                        operation = operation_of[kind]
+                        if 0 <= number - base < length and operations[number - base] in (operation, NONE):
+                            operations[number - base] = operation
                             other = (number + 1) << TICK_BITS | NODE_TICK
                         else:
                             other = self.identify(below)

@@ -32,6 +32,11 @@ def thin(state: State, ongoing: bool) -> None:
     alive, storages = _living(state)
     tables = {name: state.nodes.table() if name == "nodes" else log.table(name) for name in log.rows}
     nodes = tables["nodes"]
+    if not ongoing and not alive:
+        for name, rows in tables.items():
+            log.replace(name, rows[:0])
+        state.nodes.rebase(nodes[:0], alive)
+        return
     cuts = [tables[name]["time"][::_LONGEST_STRETCH] for name in ("nodes", "writes", "turns")]
     starts = np.unique(np.concatenate([[0], tables["backwards"]["time"], *cuts]))
 

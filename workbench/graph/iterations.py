@@ -59,7 +59,7 @@ class Iterations:
             return ""
         rows = counters[first : counters["time"].searchsorted(counters["time"][first], "right")].tolist()
         named = ((self._trace.notes.loops[loop].counter, value) for _, loop, value in reversed(rows))
-        return ", ".join(f"{name} = {value}" for name, value in named if name != "_")
+        return ", ".join(f"{name} = {value}" for name, value in named)
 
     def _find_main_loops(self) -> list[int]:
         """For each top-level loop, the innermost loop that holds all its backwards, a step, and the making of the loss."""

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.diagnose.fault import Fault
 from workbench.graph import drift
 from workbench.graph.edges import weight_of
-from workbench.graph.grid import OTHERS, UNKNOWN, Grid
+from workbench.graph.grid import OTHERS, UNKNOWN, Grid, Line
 from workbench.graph.operations import operations_of, pages_of
 from workbench.graph.run import Run
 from workbench.graph.timeline import Column
@@ -39,7 +39,7 @@ class Scene:
                 self._column(column, int(end)) for column, end in zip(timeline.columns, timeline.ends, strict=True)
             ],
             "moments": timeline.moments,
-            "rows": self._rows(),
+            "rows": [self._row(line) for line in grid.rows],
             "cells": {str(cell): data for cell, data in grid.graph.nodes(data=True)},
             "links": list(grid.graph.edges),
             "findings": [self._finding(fault, card) for fault, card in self._faults],
@@ -48,6 +48,7 @@ class Scene:
     def overview(self) -> Json:
         grid = self._grid
         return self.grid() | {
+            "rows": self._searchable_rows(),
             "weights": [vars(series) for series in drift.weight_series(grid)],
             "carried": [vars(series) for series in drift.carried_series(grid)],
             "oldest": drift.oldest_reached(grid),
@@ -74,7 +75,12 @@ class Scene:
             "counters": self._run.iterations.counters_at(column.start, end) if is_iteration else "",
         }
 
-    def _rows(self) -> list[Json]:
+    def _row(self, line: Line) -> Json:
+        if special := {UNKNOWN: "not seen being made", OTHERS: "other lines"}.get(line):
+            return {"place": "", "code": special}
+        return {"place": self._phrases.line(*line), "code": self._run.trace.code(*line).strip()[:200]}
+
+    def _searchable_rows(self) -> list[Json]:
         trace, grid = self._run.trace, self._grid
         words = len(trace.notes.words) + 1
         pairs = np.unique(grid.cells // self._width * words + grid.nodes["operation"] + 1)
@@ -83,10 +89,7 @@ class Scene:
         weights = np.unique(grid.cells[index[real]] // self._width << 32 | saves["weight"][real])
         rows = []
         for row, line in enumerate(grid.rows):
-            special = {UNKNOWN: "not seen being made", OTHERS: "other lines"}.get(line)
-            rows.append({
-                "place": "" if special else self._phrases.line(*line),
-                "code": special or trace.code(*line).strip()[:200],
+            rows.append(self._row(line) | {
                 "operations": [trace.word(pair % words - 1) for pair in pairs[pairs // words == row].tolist() if pair % words],
                 "names": self._run.weight_names((weights[weights >> 32 == row] & 0xFFFFFFFF).tolist()),
             })  # fmt: skip
