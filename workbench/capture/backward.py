@@ -21,13 +21,12 @@ from workbench.trace.tables import FIRST_TIME, NEVER, NONE
 _FULLY_READ = 32
 
 
-@dataclass
+@dataclass(slots=True)
 class Run:
     """A backward that is under way."""
 
     place: Place
     roots: list[Node]
-    inputs: list[Any] | None
     retained: bool
     differentiable: bool
     reach: Reach
@@ -74,7 +73,6 @@ class Backwards:
         run = Run(
             place,
             roots,
-            inputs,
             bool(retained),
             bool(differentiable),
             reach,
@@ -91,7 +89,8 @@ class Backwards:
         for leaf in walk.held_leaves:
             if leaf.weight != NONE and leaf.tensor._version != versions[leaf.weight]:
                 state.weights.check_version(leaf.weight, leaf.tensor._version, place.site)
-        state.probes.sample(place, frame)
+        if state.probes.expressions:
+            state.probes.sample(place, frame)
         if self._already_bad is None and self._checks_values():
             bad = non_finite([leaf.tensor.grad for leaf in run.leaves])
             self._already_bad = {id(run.leaves[position].tensor) for position in bad}

@@ -18,6 +18,8 @@ _MOST_CARRIERS = 64
 """Naming one means a search through the user's variables."""
 _READS_FROM_EACH_END = 4
 _MOST_CUTS = 2_000
+_FIRST_DETACHES = 64
+"""How many calls that detach a graph at a known place are located, before the rest are taken to repeat them."""
 
 
 class Flow:
@@ -25,12 +27,12 @@ class Flow:
         self._state = state
         self._carriers: dict[tuple[Any, ...], int] = {}
         self._cut: set[tuple[Place, int]] = set()
-        self.untracked_calls_left = 0
+        self.untracked_calls_left = self.detaches_left = 0
 
     def restart(self) -> None:
         self._carriers.clear()
         self._cut.clear()
-        self.untracked_calls_left = _MOST_CUTS
+        self.untracked_calls_left, self.detaches_left = _MOST_CUTS, _FIRST_DETACHES
 
     def read(self, operands: list[Tensor], place: Place, frame: FrameType, time: int) -> None:
         """A call that makes nodes is reading these tensors, of which some have outlived a backward."""
@@ -51,7 +53,7 @@ class Flow:
                 return NONE
             carriers = self._state.log.notes.carriers
             self._carriers[key] = len(carriers)
-            carriers.append(Carrier(survivor.site, self._state.scopes(place, frame).holders_of(tensor), time))
+            carriers.append(Carrier(self._state.scopes(place, frame).holders_of(tensor), time))
         return self._carriers[key]
 
     def cut(self, tensor: Tensor, call: str, place: Place) -> None:
@@ -67,6 +69,8 @@ class Flow:
             self._cut.add((place, weight))
             node = ~weight if root is None else state.nodes.walk([root], whole=False).ids[root]
             state.log.notes.cuts.append(Cut(place.site, call, node))
+        elif call == "detach" and state.log.notes.backward_count > 1:
+            self.detaches_left -= 1
 
     def untracked(self, func: Any, args: tuple[Any, ...], place: Place) -> None:
         """A call made no node. Only the first of a recording are looked at, since they repeat."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from workbench.capture import compat
 from workbench.capture.nodes import Nodes
 from workbench.capture.saves import tensors_in
+from workbench.trace.tables import NONE
 
 
 @dataclass(slots=True)
@@ -29,18 +30,18 @@ class Frontier:
         self.young: list[weakref.ref[Tensor]] = []
         """Results since the last backward. Most are dead at once, so they cost no more than this."""
         self.survivors: dict[int, Survivor] = {}
-        self._detached: list[tuple[weakref.ref[Tensor], int, int]] = []
+        self._detached: list[tuple[weakref.ref[Tensor], int]] = []
         self.data_aliases: dict[int, weakref.ref[Tensor]] = {}
         """What `.data` has returned. Each has a version counter of its own."""
         self._sweep_at = 0
         self._handed_out = 0
 
-    def add_detached(self, tensor: Tensor, source: Tensor, time: int, site: int) -> None:
+    def add_detached(self, tensor: Tensor, source: Tensor, time: int) -> None:
         """Follow a value that has left its graph, since it may be a hidden state."""
         if survivor := self.survivors.get(id(source)):
             self._keep(tensor, survivor.made, survivor.site, 0)
-        else:
-            self._detached.append((weakref.ref(tensor), time, site))
+        elif source.requires_grad and compat.node_of(source) is not None:
+            self._detached.append((weakref.ref(tensor), time))
 
     def add(self, value: object) -> None:
         """Add the tensors with a graph in a call's result."""
@@ -67,9 +68,9 @@ class Frontier:
 
     def promote(self) -> None:
         """Call at a backward: whatever is alive now has outlived it."""
-        for reference, time, site in self._detached:
+        for reference, time in self._detached:
             if (tensor := reference()) is not None:
-                self._keep(tensor, time, site, 0)
+                self._keep(tensor, time, NONE, 0)
         for reference in self.young:
             if (tensor := reference()) is not None and (node := compat.node_of(tensor)) is not None:
                 made = self._nodes.identify(node)

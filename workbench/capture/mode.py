@@ -29,7 +29,7 @@ from workbench.capture.state import State
 from workbench.capture.writes import Attempt, Writes, named_targets
 from workbench.trace.tables import NONE, node_id, nodes_before
 
-_QUIET, _GRAD, _PURE = Role.QUIET, Role.GRAD, Role.PURE
+_QUIET, _GRAD, _PURE, _DETACH = Role.QUIET, Role.GRAD, Role.PURE, Role.DETACH
 _ARRAY = np.ndarray
 _MAY_WRITE = {Role.PURE, Role.UNKNOWN, Role.WRITE, Role.UNVERSIONED_WRITE, Role.NORM}
 _CUTS = {Role.DETACH: "detach", Role.DATA: ".data", Role.NUMBER: ".item()"}
@@ -55,6 +55,17 @@ class RecordingMode(TorchFunctionMode):
         role = self._roles[func]
         if role is _QUIET or (role is _GRAD and type(args[0]) is Parameter) or not (state := self._state).active:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if (
+            role is _DETACH
+            and self._flow.detaches_left <= 0
+            and args
+            and type(args[0]) is Tensor
+            and not state.silent.unchecked_saves
+        ):
+            # By now the lines that detach are known, and only the value needs following.
+            result = func(*args, **kwargs or {})
+            state.frontier.add_detached(result, args[0], state.log.now())
+            return result
         if kwargs is None:
             kwargs = _NO_KEYWORDS
         try:
@@ -172,8 +183,8 @@ class RecordingMode(TorchFunctionMode):
                 self._flow.cut(args[0], _CUTS[role], place)
                 if role is Role.DATA:
                     state.frontier.add_data_alias(result)
-                if role is not Role.NUMBER and args[0].requires_grad and compat.node_of(args[0]) is not None:
-                    state.frontier.add_detached(result, args[0], state.log.now(), place.site)
+                if role is not Role.NUMBER:
+                    state.frontier.add_detached(result, args[0], state.log.now())
             elif role is Role.EXPOSE or (role is Role.REQUIRE_GRAD and is_foreign(args[0]) and type(args[0]) is Tensor):
                 state.silent.hand_out(args[0], place.site if role is Role.EXPOSE else NONE)
             elif role is Role.UNSAFE_VIEW:

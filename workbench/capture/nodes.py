@@ -44,7 +44,7 @@ class Leaf:
     weight: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Walk:
     """The nodes below some roots. Do not keep one: it holds the graph."""
 
@@ -92,7 +92,8 @@ class Nodes:
     def _catch_up(self) -> None:
         """Each array from its own length, since an interrupt may have come between two of them."""
         count = len(self.sites)
-        self.operations.fromlist([NONE] * (count - len(self.operations)))
+        if count > len(self.operations):
+            self.operations.fromlist([NONE] * (count - len(self.operations)))
         self._read.extend(bytes(count - len(self._read)))
         self._freed.frombytes(bytes(8 * (count - len(self._freed))))
 

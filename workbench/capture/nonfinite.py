@@ -1,6 +1,5 @@
 """Notices NaN and infinite gradients, and finds the backward formula that made the first."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -13,6 +12,8 @@ from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad, Node
 from workbench.capture.saves import saves_of
 from workbench.trace.records import NonFinite
+
+_FLOAT = torch.float32
 
 
 class Origin(NamedTuple):
@@ -46,28 +47,36 @@ def _is_finite(tensor: Tensor | None) -> bool:
 
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
     """The positions of the gradients with a NaN or infinity. If there are none, this synchronises once."""
-    with compat.aside() if compat.has_dispatch_modes() else contextlib.nullcontext():
-        total = 0.0
-        on_devices = []
-        for gradient in gradients:
-            if type(gradient) is Tensor and gradient.dtype is torch.float32 and _is_ordinary(gradient):
-                total += gradient.sum().item()
-            elif (values := _values(gradient)) is not None:
-                if values.is_cuda and torch.cuda.is_current_stream_capturing():
-                    return []
-                part = values.detach().sum(dtype=torch.float32 if values.element_size() < 4 else None)
-                total += part.item() if part.is_cpu else 0
-                on_devices += [] if part.is_cpu else [part]
-        if on_devices:
-            total += torch.stack([part.to(on_devices[0].device) for part in on_devices]).sum().item()
+    if compat.has_dispatch_modes():
+        with compat.aside():
+            total = _total(gradients)
+    else:
+        total = _total(gradients)
     if math.isfinite(total):
         return []
     with compat.aside():  # finite values can add up to infinity
         return [position for position, gradient in enumerate(gradients) if not _is_finite(gradient)]
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not tensor.requires_grad and not tensor.is_nested and bool(compat.storage_of(tensor))
+def _total(gradients: Sequence[Tensor | None]) -> float:
+    total, on_devices = 0.0, []
+    for gradient in gradients:
+        ordinary = (
+            type(gradient) is Tensor and gradient.dtype is _FLOAT and gradient.is_cpu and not gradient.requires_grad
+        )
+        if gradient is not None and ordinary and not gradient.is_nested and compat.storage_of(gradient):
+            total += gradient.sum().item()
+        elif (values := _values(gradient)) is not None:
+            if values.is_cuda and torch.cuda.is_current_stream_capturing():
+                return 0.0
+            part = values.detach().sum(dtype=_FLOAT if values.element_size() < 4 else None)
+            if part.is_cpu:
+                total += part.item()
+            else:
+                on_devices.append(part)
+    return total + (
+        torch.stack([part.to(on_devices[0].device) for part in on_devices]).sum().item() if on_devices else 0
+    )
 
 
 class NodeWatch:

@@ -88,8 +88,9 @@ class Optimizers:
             self._patch_step(type(local_values(caller).get("self")))
         place = state.arrive(frame := compat.outside_optimizer(frame))  # the frames in between tell nothing
         step = _Step(place.site, state.log.now(), [(p, state.weights.add(p), p._version) for p in parameters])
-        state.probes.sample(place, frame)
-        self._measure(step)
+        if state.probes.expressions or state.probes.values:
+            state.probes.sample(place, frame)
+            self._measure(step)
         return step
 
     def _patch_step(self, kind: type) -> None:

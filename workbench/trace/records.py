@@ -89,9 +89,8 @@ class Holder(Struct, frozen=True):
 
 
 class Carrier(Struct, frozen=True):
-    """A tensor made at one site that outlived a backward and was read at another, with its names at the first read."""
+    """A tensor that outlived a backward and was then read, with its names at the first read."""
 
-    made: SiteId
     holders: tuple[Holder, ...]
     named_at: Time
 
