@@ -64,7 +64,10 @@ class RecordingMode(TorchFunctionMode):
         ):
             # By now the lines that detach are known, and only the value needs following.
             result = func(*args, **kwargs or {})
-            state.frontier.add_detached(result, args[0], state.log.now())
+            try:
+                state.frontier.add_detached(result, args[0], state.log.now())
+            except Exception:
+                state.fault()
             return result
         if kwargs is None:
             kwargs = _NO_KEYWORDS
