@@ -16,9 +16,9 @@ from workbench.capture.saves import is_freed, tensors_in
 from workbench.capture.stacks import Place
 from workbench.capture.state import State
 from workbench.trace.records import Conflict, NonFinite
-from workbench.trace.tables import FIRST_TIME, NEVER, NONE
+from workbench.trace.tables import FIRST_TIME, NEVER, NONE, nodes_before
 
-_FULLY_READ = 32
+_FIRST_NODES, _READ_EVERY = 200, 32
 
 
 @dataclass(slots=True)
@@ -64,9 +64,8 @@ class Backwards:
         state.loops.log_counters(time, place, frame)
         # Once a loop has settled, its graphs are freed as fast as they are made, and a sample of their saves will do.
         count = state.log.notes.backward_count
-        walk = state.nodes.walk(
-            roots, whole=True, with_saves=retained or count < _FULLY_READ or not count % _FULLY_READ
-        )
+        is_early = count < 2 or nodes_before(time) - nodes_before(state.log.notes.start) < _FIRST_NODES
+        walk = state.nodes.walk(roots, whole=True, with_saves=retained or is_early or not count % _READ_EVERY)
         inputs = list(inputs) or None
         reach = reach_of(time, walk, inputs and _nodes_of(inputs, walk.held_leaves))
         outer = self.current if self.current and compat.inside_backward() else None

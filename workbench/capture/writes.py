@@ -51,8 +51,10 @@ def named_targets(role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _hides_saves(name: str, args: tuple[Any, ...]) -> bool:
     """Whether the call is a tracked write to a view."""
-    tensors = [] if name == "__setitem__" else tensors_in(args)
-    return name == "__setitem__" or (any(tensor.requires_grad for tensor in tensors) and tensors[0]._is_view())
+    if name == "__setitem__":
+        return True
+    is_view = bool(args) and isinstance(args[0], Tensor) and args[0]._is_view()
+    return is_view and any(tensor.requires_grad for tensor in tensors_in(args))
 
 
 class Writes:
@@ -61,11 +63,14 @@ class Writes:
         self._aliased_at: set[int] = set()
         self.statistics_were_saved = False
 
-    def before(self, func: Any, role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
+    def before(self, func: Any, role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt | None:
         state = self._state
+        statistics = self._updated_statistics(args, kwargs) if role is Role.NORM else []
+        if role is Role.NORM and not statistics:
+            return None
         named = named_targets(role, args, kwargs)
         attempt = Attempt(getattr(func, "__name__", ""), state.log.now(), [], role is Role.UNVERSIONED_WRITE)
-        if role is Role.NORM and (statistics := self._updated_statistics(args, kwargs)):
+        if statistics:
             named, attempt.unversioned, attempt.route = statistics, True, "statistics"
         # Some functions write without saying so, as `embedding` does under `max_norm`.
         suspects = named or (tensors_in([*args, *kwargs.values()]) if role is Role.UNKNOWN else [])

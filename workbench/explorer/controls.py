@@ -10,8 +10,7 @@ class Controls:
     def __init__(self) -> None:
         # Each widget that is not given a layout opens another connection for one of its own.
         self._natural = widgets.Layout(width="auto")
-        self._wrapping = widgets.Layout(flex_flow="row wrap", align_items="center")
-        self._made: list[Any] = [self._natural, self._wrapping]
+        self._made: list[Any] = [self._natural]
 
     def add(self, kind: Any, **traits: Any) -> Any:
         widget = kind(**{"layout": self._natural} | traits)
@@ -24,7 +23,9 @@ class Controls:
         return button
 
     def row(self, children: list[Any]) -> Any:
-        return self.add(widgets.HBox, children=children, layout=self._wrapping)
+        return self.add(
+            widgets.HBox, children=children, layout=widgets.Layout(flex_flow="row wrap", align_items="center")
+        )
 
     def link(self, source: tuple[Any, str], target: tuple[Any, str]) -> None:
         self._made.append(widgets.jslink(source, target))

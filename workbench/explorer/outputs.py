@@ -1,9 +1,10 @@
 """Puts a report into a cell's output: first the card and a still picture, which last, then the explorer."""
 
+import contextlib
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,9 @@ class Outputs:
         from IPython.display import display
 
         self._close_explorer()
-        self._handles = [display({"text/plain": ""}, raw=True, display_id=True) for _ in range(2)]
+        self._handles = [display({"text/plain": ""}, raw=True, display_id=True)]
+        with self._without_flushing():
+            self._handles.append(display({"text/plain": ""}, raw=True, display_id=True))
         publisher = self._shell.display_pub
         clear = publisher.clear_output
 
@@ -49,6 +52,15 @@ class Outputs:
         publisher.clear_output, self._watching_clears = clear_output, True
         self._ticker = threading.Thread(target=copy_context().run, args=(self._tick, counts), daemon=True)
         self._ticker.start()
+
+    @contextlib.contextmanager
+    def _without_flushing(self) -> Iterator[None]:
+        """ipykernel waits for its streams before each display, to keep the order. That of ours is settled already."""
+        self._shell.display_pub._flush_streams = lambda: None
+        try:
+            yield
+        finally:
+            del self._shell.display_pub._flush_streams
 
     def _tick(self, counts: Callable[[], tuple[int, int]]) -> None:
         while not self._done.wait(_SECONDS_BETWEEN_UPDATES):
@@ -72,7 +84,8 @@ class Outputs:
         from IPython.display import display
 
         if self._handles:
-            self._handles.pop(0).update(bundle, raw=True)
+            with self._without_flushing():
+                self._handles.pop(0).update(bundle, raw=True)
         else:
             display(bundle, raw=True)
 
