@@ -1,6 +1,7 @@
 """The thresholds are lowered so that a short run is thinned many times. benchmarks/scale.py has the real sizes."""
 
 import pytest
+from support.commands import python
 from support.programs import recorded
 
 from workbench.capture import thinning
@@ -60,3 +61,16 @@ def test_a_long_chain_needs_no_recursion():
     """)
     assert report.findings[0].saved.line == 1
     assert report._shown().scene().with_operations()["findings"][0]["path"]
+
+
+@pytest.mark.parametrize("ending", ["y.backward()", "pass"])
+def test_a_deep_graph_is_freed_without_overflowing_the_stack(tmp_path, ending):
+    program = f"""import torch, workbench
+with workbench.record():
+    y = torch.ones((), requires_grad=True)
+    for _ in range(150_000):
+        y = y + 1
+    {ending}
+    del y
+"""
+    assert python(tmp_path, "-c", program).returncode == 0

@@ -16,6 +16,7 @@ from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad, Node
 from workbench.capture.log import Log
 from workbench.capture.saves import saves_of
+from workbench.capture.unwinding import STRETCH_BITS, free_later
 from workbench.capture.weights import Weights
 from workbench.trace.tables import (
     COLUMNS,
@@ -33,6 +34,7 @@ from workbench.trace.tables import (
 
 SAVES_PER_WALK = 4_000
 """Saves are logged for the explorer alone. Those of further nodes are read only if something goes wrong."""
+_STRETCH = TICK_BITS + STRETCH_BITS
 _STAMP = "autograd-workbench"
 _EDGES, _SAVES = int(Read.EDGES), int(Read.SAVES)  # arithmetic on flags is slow
 
@@ -200,6 +202,8 @@ class Nodes:
                 if new:
                     log_edge(this)
                     log_edge(other)
+                    if other > 0 and (this ^ other) >> (_STRETCH if this >= FIRST_TIME else STRETCH_BITS):
+                        free_later(node, below)
         if with_saves:
             time = self._log.now()
             for node in unread[:SAVES_PER_WALK]:

@@ -22,6 +22,8 @@ from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
 from workbench.trace.trace import Notes, Trace
 
+_NODES_BETWEEN_WALKS = 8_192
+
 
 class Position(NamedTuple):
     """Where a recording within another began."""
@@ -43,7 +45,7 @@ class Recorder:
         self._backwards = Backwards(state)
         self._mode = RecordingMode(state, Writes(state), self._flow, self._tidy)
         self._patches: Patches | None = None
-        self._thin_at = 0
+        self._thin_at = self._walked_until = 0
 
     @property
     def reusable(self) -> bool:
@@ -95,6 +97,7 @@ class Recorder:
         for part in (state, self._flow, self._backwards):
             part.restart()
         self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
+        self._walked_until = state.nodes.end()
         self._patches = Patches(state, self._mode, self._backwards)
         Recorder.running, state.active = self, True
         try:
@@ -164,6 +167,11 @@ class Recorder:
     def _tidy(self) -> None:
         state = self._state
         state.frontier.sweep()
+        if state.nodes.end() - self._walked_until > _NODES_BETWEEN_WALKS:
+            # A graph that is dropped before any backward has walked it must be safe to free too: see `unwinding`.
+            is_first, self._walked_until = self.progress()[0] < 2 * _NODES_BETWEEN_WALKS, state.nodes.end()
+            with compat.unobserved():
+                state.nodes.walk(state.frontier.roots(), whole=False, with_saves=is_first)
         if state.log.nbytes() + state.nodes.nbytes() > self._thin_at and not state.opaque_sites:
             with compat.unobserved():
                 thinning.thin(state, ongoing=True)

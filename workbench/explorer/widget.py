@@ -47,7 +47,8 @@ class Explorer:
         self._repairs: RepairBar | None = None
         self._view = self._controls.add(View, key=key)
         self._view.on_msg(self._answer)
-        self._box = self._controls.add(widgets.VBox, children=[self._view])
+        self._bar = self._controls.add(widgets.VBox)
+        self._box = self._controls.add(widgets.VBox, children=[self._bar, self._view])
 
     @cached_property
     def _scene(self) -> "Scene":
@@ -69,7 +70,7 @@ class Explorer:
         if scene["findings"]:
             stepper.append(controls.button("Jump to the first conflict", lambda: view.send({"jump": True})))
         self._repairs = RepairBar(controls, self._shown, lambda texts: view.send({"insert": texts}))
-        self._box.children = [*self._repairs.rows, controls.row(stepper), view]
+        self._bar.children = [*self._repairs.rows, controls.row(stepper)]
 
     def _stepper(self, first: int, last: int, value: int) -> list[Any]:
         controls, bounds = self._controls, {"min": first, "max": last, "value": value}
