@@ -46,8 +46,10 @@ def outcome(call, watch):
     except Exception as error:
         return type(error).__name__, False
     gradients = [leaf.grad.to_dense() for leaf in leaves if leaf.is_leaf and leaf.grad is not None]
-    values = [tensor.detach().resolve_conj().resolve_neg() for tensor in (*outputs, *gradients)]
-    bits = [(tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().tobytes() for tensor in values]
+    values = [tensor.detach() for tensor in (*outputs, *gradients)]
+    bits = [
+        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).tobytes() for tensor in values
+    ]
     return (bits, torch.get_rng_state().numpy().tobytes()), all(gradient.isfinite().all() for gradient in gradients)
 
 

@@ -27,7 +27,7 @@ _PLAY_INTERVAL_MS = 500
 
 @cache
 def _packed_plotly() -> bytes:
-    return gzip.compress(html.plotly_script().encode(), compresslevel=4)
+    return gzip.compress(html.plotly_script().encode(), compresslevel=1)
 
 
 class View(anywidget.AnyWidget):

@@ -11,7 +11,6 @@ import numpy as np
 
 from workbench.graph.run import Run
 from workbench.graph.timeline import Timeline
-from workbench.graph.versions import Versions
 from workbench.trace.tables import NEVER, NONE, Ints, Rows
 
 MOST_ROWS = 60
@@ -34,7 +33,7 @@ class Grid:
         times = [time for _, time in important]
         earlier = min([*times, *self.node_ids[:1].tolist()], default=NEVER) < run.notes.start
         self.timeline = Timeline(run, times, earlier, most_columns)
-        self.versions = Versions(run)
+        self.versions = run.versions
         writes = trace.writes[(trace.writes["time"] >= run.notes.start) | np.isin(trace.writes["time"], times)]
         self._writes = writes[writes["site"] != NONE]
         self._backwards = trace.backwards[

@@ -1,7 +1,10 @@
 """A trace together with the indexes that every explanation of it shares."""
 
+from functools import cached_property
+
 from workbench.graph.edges import Edges
 from workbench.graph.iterations import Iterations
+from workbench.graph.versions import Versions
 from workbench.trace.trace import Trace
 
 
@@ -11,6 +14,10 @@ class Run:
         self.notes = trace.notes
         self.edges = Edges(trace)
         self.iterations = Iterations(trace)
+
+    @cached_property
+    def versions(self) -> Versions:
+        return Versions(self.trace, self.edges)
 
     def weight_names(self, weights: list[int] | tuple[int, ...]) -> list[str]:
         """The names of those that have one, each once."""

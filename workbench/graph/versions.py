@@ -4,14 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.graph.run import Run
+from workbench.graph.edges import Edges
 from workbench.trace.tables import FIRST_TIME, NEVER, NONE, Ints, Rows, Wrote
+from workbench.trace.trace import Trace
 
 
 class Versions:
-    def __init__(self, run: Run) -> None:
-        trace = run.trace
-        self._run = run
+    def __init__(self, trace: Trace, edges: Edges) -> None:
+        self._notes, self._edges = trace.notes, edges
         self.saves = saves = trace.saves
         writes = trace.writes[trace.writes["flags"] & Wrote.UNVERSIONED == 0]
         # A weight keeps its identity. Other memory is known by its address, which is sure only while the save is alive.
@@ -50,8 +50,8 @@ class Versions:
 
     def _last_seen_alive(self) -> Ints:
         until = np.zeros(len(self.saves), np.int64)
-        for census in self._run.notes.censuses:
-            alive = np.fromiter(self._run.edges.below(census.nodes, unless_freed_by=census.time), np.int64)
+        for census in self._notes.censuses:
+            alive = np.fromiter(self._edges.below(census.nodes, unless_freed_by=census.time), np.int64)
             until[np.isin(self.saves["time"], alive)] = census.time
         return until
 
@@ -59,7 +59,7 @@ class Versions:
         """A weight's version just before each time; -1 inside a run of writes that thinning has merged."""
         low, high = self._owners.searchsorted((~weight, ~weight + 1))
         writes = self._writes[low:high]
-        first = writes["before"].min() if len(writes) else self._run.notes.weights[weight].first_version
+        first = writes["before"].min() if len(writes) else self._notes.weights[weight].first_version
         done = writes["last"].searchsorted(times)
         versions = np.concatenate([[first], np.maximum.accumulate(writes["after"])])[done]
         begun = np.minimum.accumulate(np.append(writes["time"], NEVER)[::-1])[::-1][done]

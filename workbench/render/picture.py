@@ -10,7 +10,7 @@ _WIDEST_CODE = 42
 _RANK = ["reached", "failed", "changed", "fine", "freed", "write", "backward"]
 _LEGEND = {
     "fine": "fine",
-    "freed": "used by backward",
+    "freed": "freed by backward",
     "changed": "saved tensor changed",
     "reached": "conflict",
     "write": "in-place write",

@@ -123,11 +123,12 @@ function linesFigure(scene, view, axis, theme, width) {
     }
   }
   for (const point of points.values()) point.hover = cellHover(scene, point.id, point.data, point.state);
-  const bulge = Math.min(0.9, (60 * axis.slots.length) / width);
+  const bulge = Math.min(0.9, ((axis.slots.length > 3 ? 60 : 220) * axis.slots.length) / width);
   const links = { plain: new Map(), path: new Map() };
   for (const [source, target] of scene.links) {
     const [from, to] = [at(source), at(target)];
     if (!shown.has(source) || !shown.has(target) || String(from) === String(to)) continue;
+    if (source === finding?.carry?.from && target === finding.carry.to) continue; // drawn thick, below
     const faulty = finding && view.moment >= finding.moment && focus.has(source) && focus.has(target);
     const detailed = faulty || from[0] !== to[0] || from[0] === axis.current;
     links[faulty ? "path" : "plain"].set(`${from} ${to}`, detailed ? curve(from, to, bulge) : [from, to]);

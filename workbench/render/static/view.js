@@ -27,14 +27,16 @@ class Explorer {
     this.root.addEventListener("keydown", (event) => this.key(event));
     parent.append(this.root);
     const repaint = () => this.update({});
-    this.observers = [new ResizeObserver(() => this.root.clientWidth !== this.width && repaint()), new MutationObserver(repaint)];
-    this.observers[0].observe(this.root);
-    this.observers[1].observe(document.body, { attributeFilter: ["data-jp-theme-name", "data-vscode-theme-kind"] });
+    this.resizing = new ResizeObserver(() => this.root.clientWidth !== this.width && repaint());
+    this.resizing.observe(this.root);
+    // No event says when a new theme's colours have arrived.
+    this.theming = setInterval(() => this.ink && this.root.clientWidth && this.theme().ink !== this.ink && repaint(), 500);
   }
 
   close() {
     this.closed = true;
-    this.observers.forEach((observer) => observer.disconnect());
+    this.resizing.disconnect();
+    clearInterval(this.theming);
     for (const name of ["graph", "operations", "drift"]) this.host.plotly.purge(this.parts[name]);
     this.still()?.removeAttribute("hidden");
   }
@@ -114,6 +116,7 @@ class Explorer {
     if (this.closed || !(this.width = this.root.clientWidth)) return;
     const { scene, view, parts } = this;
     const [theme, began] = [this.theme(), performance.now()];
+    this.ink = theme.ink;
     const panels = scene.columns.filter((column) => column.range).length > 1 ? driftPanels(scene, view) : [];
     parts.lines.hidden = Boolean(view.page);
     parts.inside.hidden = !view.page;
