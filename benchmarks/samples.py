@@ -47,9 +47,7 @@ def outcome(call, watch):
         return type(error).__name__, False
     gradients = [leaf.grad.to_dense() for leaf in leaves if leaf.is_leaf and leaf.grad is not None]
     values = [tensor.detach() for tensor in (*outputs, *gradients)]
-    bits = [
-        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).tobytes() for tensor in values
-    ]
+    bits = [tensor.to(torch.complex128).numpy(force=True).tobytes() for tensor in values]
     return (bits, torch.get_rng_state().numpy().tobytes()), all(gradient.isfinite().all() for gradient in gradients)
 
 
