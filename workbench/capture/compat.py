@@ -1,6 +1,8 @@
 """Every private PyTorch interface that the recorder leans on. docs/limits.md names the versions it was checked on."""
 
 import contextlib
+import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -115,6 +117,18 @@ def node_of(tensor: Tensor) -> Node | None:
 def view_kind(tensor: Tensor) -> str:
     """How a view was made: DEFAULT, MULTI_OUTPUT_NODE, NO_GRAD_MODE, INFERENCE_MODE or IN_CUSTOM_FUNCTION."""
     return _C._autograd._get_creation_meta(tensor).name if tensor._is_view() else ""
+
+
+@functools.lru_cache(maxsize=1_024)
+def is_custom_forward(code: types.CodeType) -> bool:
+    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
+        return False
+    kinds: list[type] = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) == code:  # type: ignore[attr-defined]
+            return True
+    return False
 
 
 def inside_backward() -> bool:

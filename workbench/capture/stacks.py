@@ -13,6 +13,7 @@ from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
+from workbench.capture import compat
 from workbench.capture.bytecode import Bytecode
 from workbench.capture.log import Log
 from workbench.capture.sources import CellFinder, Origin, origin_of, read_source
@@ -101,8 +102,15 @@ class Place:
 
     @cached_property
     def _callers(self) -> "dict[tuple[str, str], Place | None]":
-        calls = [place.call for place in self.chain if place.call.origin.internal]
-        return {(PurePath(c.bytecode.code.co_filename).name, c.bytecode.code.co_name): c.caller for c in calls}
+        found: dict[tuple[str, str], Place | None] = {}
+        for call in (place.call for place in self.chain):
+            code, caller = call.bytecode.code, call.caller
+            if call.origin.internal:
+                found[PurePath(code.co_filename).name, code.co_name] = caller
+            # From torch 2.14 on `Function.apply` has no frame, and only the `forward` that it calls shows.
+            if compat.is_custom_forward(code) and not (caller and caller.call.bytecode.code.co_name == "apply"):
+                found[compat.CUSTOM_FUNCTION] = caller
+        return found
 
 
 class Stacks:
