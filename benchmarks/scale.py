@@ -73,7 +73,7 @@ def stages(program, size, repeats=3):
             attempt(program, each)
             marks.append(time.perf_counter())
         marks.append(time.perf_counter())
-        recording.report._shown().scene().overview()
+        recording.report._explanation.scene().overview()
         marks.append(time.perf_counter())
         rounds.append([marks[i + 1] - marks[i] for i in range(4)])
     assert bool(recording.report.findings) == (program is not retained)
@@ -100,7 +100,7 @@ def bytes_per_operation():
         loop()
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-    return held / recording.report._run.notes.node_count
+    return held / recording.report._explanation.run.notes.node_count
 
 
 def apart(function, *arguments):

@@ -7,10 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workbench.api.findings import Finding
+    from workbench.api.recording import record
+    from workbench.api.report import Report, load
     from workbench.errors import WorkbenchError
     from workbench.notebook import load_ipython_extension, unload_ipython_extension
-    from workbench.recording import record
-    from workbench.report import Finding, Report, load
 
 __all__ = [
     "Finding",
@@ -24,12 +25,12 @@ __all__ = [
 
 # Importing is put off until a name is used, so that pytest and IPython can load the package for next to nothing.
 _HOMES = {
-    "Finding": "report",
-    "Report": "report",
+    "Finding": "api.findings",
+    "Report": "api.report",
     "WorkbenchError": "errors",
-    "load": "report",
+    "load": "api.report",
     "load_ipython_extension": "notebook",
-    "record": "recording",
+    "record": "api.recording",
     "unload_ipython_extension": "notebook",
 }
 

@@ -20,7 +20,7 @@ def pytest_configure(config: pytest.Config) -> None:
     strict = config.getoption("fail_on_silent_autograd")
     if strict or config.getoption("explain_autograd"):
         from workbench.errors import WorkbenchError
-        from workbench.recording import require_torch
+        from workbench.watcher import require_torch
 
         try:
             require_torch()
@@ -36,23 +36,21 @@ class _Explainer:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         from workbench.options import Options
-        from workbench.recording import Recording
+        from workbench.render.text import as_text
+        from workbench.watcher import Watcher
 
-        recording = Recording(Options())
-        caller = sys._getframe(1).f_code
-        recording._start(caller, vars(getattr(item, "module", None) or sys.modules[__name__]))
+        watcher = Watcher(Options())
+        watcher.start(sys._getframe(1).f_code, vars(getattr(item, "module", None) or sys.modules[__name__]))
         try:
             result = yield
         except BaseException as error:
-            recording._stop(error)
-            if recording._report is None or recording.report.findings:
-                item.add_report_section("call", "autograd", str(recording._report or recording._failure))
+            explanation = watcher.stop(error)
+            if explanation is None:
+                item.add_report_section("call", "autograd", watcher.failure)
+            elif explanation.faults:
+                item.add_report_section("call", "autograd", as_text(explanation.answer))
             raise
-        recording._stop(None)
-        if (
-            self._strict
-            and recording._report
-            and any(finding.kind == "silent" for finding in recording.report.findings)
-        ):
-            pytest.fail(str(recording.report), pytrace=False)
+        explanation = watcher.stop(None)
+        if self._strict and explanation and any(fault.kind == "silent" for fault in explanation.faults):
+            pytest.fail(as_text(explanation.answer), pytrace=False)
         return result

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from workbench.capture.formulas import readers
-from workbench.capture.saves import saves_of
+from workbench.capture.checks.formulas import readers
+from workbench.capture.live.saves import saves_of
 
 CALLS = {
     "mul": (torch.mul, [(3,), (3,)]),

@@ -33,11 +33,11 @@ def test_a_graph_from_the_first_iteration_is_explained_at_the_last():
     sites = (finding.saved, finding.carried[0], finding.writes[0], finding.backward)
     assert [(site.line, site.iteration) for site in sites] == [(6, 0), (6, 0), (11, 0), (10, 5_999)]
     assert "5,999 times" in str(report)
-    assert len(report._run.trace.writes) < 6_000
+    assert len(report._explanation.run.trace.writes) < 6_000
 
 
 def test_the_timeline_of_a_thinned_run_keeps_its_shape():
-    scene = recorded(LOOP.format(steps=6_000, keep="step == 0", index=0))._shown().scene().overview()
+    scene = recorded(LOOP.format(steps=6_000, keep="step == 0", index=0))._explanation.scene().overview()
     points = zip(scene["columns"], scene["weights"][0]["version"], strict=True)
     known = [(column["range"][1], version) for column, version in points if column["range"] and version is not None]
     assert len(known) > 100
@@ -60,7 +60,7 @@ def test_a_long_chain_needs_no_recursion():
         y.backward()
     """)
     assert report.findings[0].saved.line == 1
-    assert report._shown().scene().with_operations()["findings"][0]["path"]
+    assert report._explanation.scene().with_operations()["findings"][0]["path"]
 
 
 @pytest.mark.parametrize("ending", ["y.backward()", "pass"])

@@ -15,7 +15,7 @@ from support.programs import compiled, namespace, only_finding, recorded
 from torch.optim.optimizer import Optimizer
 
 import workbench
-from workbench.capture import nodes
+from workbench.capture.live import nodes
 
 SETUP = """
 net, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.ReLU(True), nn.Linear(4, 4)), torch.randn(6, 4)

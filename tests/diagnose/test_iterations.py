@@ -37,5 +37,5 @@ LOOPS = {
 def test_iterations_are_counted_as_the_loop_counts_them(loop):
     scope = namespace()
     exec(compiled(SETUP), scope)
-    run = recorded(LOOPS[loop], scope)._run
+    run = recorded(LOOPS[loop], scope)._explanation.run
     assert [run.iterations.number_at(time) for time in run.trace.backwards["time"]] == scope["counted"]

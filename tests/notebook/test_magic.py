@@ -116,7 +116,7 @@ def test_a_long_cell_shows_progress_and_an_interrupt_passes_through(kernel):
 
 
 def test_an_error_of_our_own_is_shown_as_such_and_the_cell_completes(kernel):
-    kernel.run("import workbench.report as r\nreal, r.diagnose = r.diagnose, None")
+    kernel.run("import workbench.explanation as r\nreal, r.diagnose = r.diagnose, None")
     reply = kernel.run("%%gradcheck\n6 * 7")
     kernel.run("r.diagnose = real")
     assert (reply.content["status"], reply.value) == ("ok", "42")

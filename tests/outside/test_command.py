@@ -32,7 +32,7 @@ def test_a_saved_trace_is_shown_without_torch_or_the_source(folder):
     said = workbench(folder, "run", "--save", "run.trace", "train.py", "--faulty").stderr
     assert "train.py:5  y += 1" in said
     (folder / "train.py").unlink()
-    blocked = "import sys; sys.modules['torch'] = None; from workbench.cli import main; sys.exit(main())"
+    blocked = "import sys; sys.modules['torch'] = None; from workbench.command.main import main; sys.exit(main())"
     shown = python(folder, "-c", blocked, "show", "run.trace", "--html", "page.html", "--json", "found.json")
     assert shown.stdout.strip() == said.partition("autograd-workbench: ")[2].strip()
     assert json.loads((folder / "found.json").read_text())["findings"][0]["writes"][0]["line"] == 5
@@ -41,7 +41,9 @@ def test_a_saved_trace_is_shown_without_torch_or_the_source(folder):
 
 def test_recording_and_its_text_need_no_notebook_library(folder):
     blocked = "import sys; sys.modules.update(dict.fromkeys(['IPython', 'plotly', 'ipywidgets', 'anywidget']))"
-    ran = python(folder, "-c", f"{blocked}; from workbench.cli import main; main()", "run", "train.py", "--faulty")
+    ran = python(
+        folder, "-c", f"{blocked}; from workbench.command.main import main; main()", "run", "train.py", "--faulty"
+    )
     assert "y was changed" in ran.stderr
 
 

@@ -16,7 +16,7 @@ def test_silent():
     z.sum().backward()
 
 def test_light():
-    assert not {"torch", "numpy", "workbench.recording"} & set(sys.modules)
+    assert not {"torch", "numpy", "workbench.watcher"} & set(sys.modules)
 """
 
 

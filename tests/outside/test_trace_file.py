@@ -26,7 +26,7 @@ def test_a_file_of_each_format_opens_whole(number):
     (finding,) = report.findings
     assert (finding.names[0], finding.saved_version, finding.version) == ("encoder.lstm.weight_ih_l0", 1, 8)
     assert finding.repairs[0].edits[0].insert == "    memory.append(state.detach())\n"
-    assert len(report._shown().scene().overview()["columns"]) == 15
+    assert len(report._explanation.scene().overview()["columns"]) == 15
 
 
 @pytest.mark.parametrize(

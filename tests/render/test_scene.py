@@ -29,7 +29,7 @@ def per_iteration(scene, values):
 @pytest.mark.parametrize("fused", [False, True])
 def test_plotted_versions_equal_the_tensors_own_at_every_iteration(fused):
     scope = namespace()
-    scene = recorded(RECURRENT.format(fused=fused, clone=True), scope, watch="h")._shown().scene().overview()
+    scene = recorded(RECURRENT.format(fused=fused, clone=True), scope, watch="h")._explanation.scene().overview()
     weight, state, _ = map(list, zip(*scope["seen"], strict=True))
     (weights,) = [series for series in scene["weights"] if "cell.weight_hh" in series["members"]]
     assert per_iteration(scene, weights["version"]) == weight
@@ -38,7 +38,7 @@ def test_plotted_versions_equal_the_tensors_own_at_every_iteration(fused):
 
 def test_a_hidden_state_is_found_without_being_named():
     scope = namespace()
-    scene = recorded(RECURRENT.format(fused=False, clone=False), scope)._shown().scene().overview()
+    scene = recorded(RECURRENT.format(fused=False, clone=False), scope)._explanation.scene().overview()
     (state,) = scene["carried"]
     assert state["name"] == "h"
     assert per_iteration(scene, state["version"])[4:] == [read for _, _, read in scope["seen"]][4:]
@@ -46,7 +46,7 @@ def test_a_hidden_state_is_found_without_being_named():
 
 
 def test_a_stored_graph_ages_and_falls_behind():
-    scene = run_cells(read_case("rollout_encoder_buffer").cells).reports[0]._shown().scene().overview()
+    scene = run_cells(read_case("rollout_encoder_buffer").cells).reports[0]._explanation.scene().overview()
     assert scene["carried"][0]["age"] == list(range(15))
     assert scene["carried"][0]["behind"] == [0] * 7 + [1, 2, 3, 4, 5, 6, 7, 7]
     assert scene["weights"][0]["saved"] == [1] * 15
@@ -57,8 +57,8 @@ def test_a_stored_graph_ages_and_falls_behind():
 def test_values_are_measured_on_request():
     source = "w = nn.Parameter(torch.ones(4))\nopt = torch.optim.SGD([w], lr=0.1)\n"
     source += "for _ in range(3):\n opt.zero_grad()\n w.sum().backward()\n opt.step()"
-    assert recorded(source)._shown().scene().overview()["weights"][0]["moved"] == []
-    assert recorded(source, values=True)._shown().scene().overview()["weights"][0]["moved"] == pytest.approx(
+    assert recorded(source)._explanation.scene().overview()["weights"][0]["moved"] == []
+    assert recorded(source, values=True)._explanation.scene().overview()["weights"][0]["moved"] == pytest.approx(
         [0.1, 0.2, 0.3]
     )
 
@@ -69,7 +69,7 @@ def test_hundreds_of_parameters_group_by_module():
         for _ in range(2):
             net(torch.ones(2)).sum().backward()
     """
-    series = recorded(source)._shown().scene().overview()["weights"]
+    series = recorded(source)._explanation.scene().overview()["weights"]
     assert [(each["name"], len(each["members"])) for each in series] == [(f"net.{i}", 60) for i in range(5)]
 
 
@@ -82,7 +82,7 @@ def test_the_edges_of_the_operation_view_are_next_functions(ending):
         y[0] = y[1] * y[1]
         loss = y.square().sum()
     """
-    scene = recorded(source + "    " + ending, scope)._shown().scene()
+    scene = recorded(source + "    " + ending, scope)._explanation.scene()
     names = {parameter: f"layer.{name}" for name, parameter in scope["layer"].named_parameters()}
 
     def label(node):

@@ -40,7 +40,7 @@ UNCHANGED = {
 def test_gradients_are_unchanged_where_a_repair_says_so(action):
     cells = read_case(UNCHANGED[action]).cells
     report = run_cells(cells).reports[-1]
-    repair = report.findings[0].repairs[[repair.action for repair in report._repairs[0]].index(action)]
+    repair = report.findings[0].repairs[[repair.action for repair in report._explanation.repairs[0]].index(action)]
     assert "those of the forward pass as you wrote it" in repair.effect
     # No hook reaches an attribute of ctx, so there the function is made to copy it.
     copying = [cell.replace("ctx.mask = workspace", "ctx.mask = workspace + False") for cell in cells]

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.capture import compat, thinning
-from workbench.capture.backward import Backwards
-from workbench.capture.flow import Flow
-from workbench.capture.mode import RecordingMode
-from workbench.capture.names import local_values
-from workbench.capture.patches import Patches
-from workbench.capture.sources import CellFinder
+from workbench.capture.events.backward import Backwards
+from workbench.capture.events.flow import Flow
+from workbench.capture.events.writes import Writes
+from workbench.capture.hooks.mode import RecordingMode
+from workbench.capture.hooks.patches import Patches
+from workbench.capture.program.names import local_values
+from workbench.capture.program.sources import CellFinder
 from workbench.capture.state import State
-from workbench.capture.writes import Writes
 from workbench.options import Options
 from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
@@ -70,11 +70,11 @@ class Recorder:
 
     def keep_gradients(self, backward: int | None) -> None:
         """Copy the gradients of the backward with this number into `gradients`."""
-        self._backwards.gradients_at = backward
+        self._backwards.gradients.copy_at = backward
 
     @property
     def gradients(self) -> dict[str, Any]:
-        return self._backwards.gradients
+        return self._backwards.gradients.copies
 
     def start(
         self, options: Options, outside: CodeType | None, namespace: Mapping[str, Any], find_cell: CellFinder | None
@@ -128,8 +128,6 @@ class Recorder:
             state.fault()
         notes.end, notes.node_count = state.log.now(), self.progress()[0]
         notes.outcome = _outcome(error)
-        if os.environ.get("RANK", "").isdecimal():
-            notes.rank = int(os.environ["RANK"])
         trace = state.log.freeze(state.nodes.table())
         if since:
             _narrow(trace.notes, *since)

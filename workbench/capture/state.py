@@ -8,17 +8,17 @@ from types import FrameType
 from typing import Any
 
 from workbench.capture import compat
-from workbench.capture.frontier import Frontier
-from workbench.capture.hidden import HiddenSaves
-from workbench.capture.lines import LineWatch
+from workbench.capture.checks.lines import LineWatch
+from workbench.capture.checks.probes import Probes
+from workbench.capture.checks.silent import SilentWrites
+from workbench.capture.live.frontier import Frontier
+from workbench.capture.live.hidden import HiddenSaves
+from workbench.capture.live.nodes import Nodes
+from workbench.capture.live.weights import Weights
 from workbench.capture.log import Log
-from workbench.capture.loops import LiveLoop, Loops
-from workbench.capture.nodes import Nodes
-from workbench.capture.probes import Probes
-from workbench.capture.scopes import Scopes
-from workbench.capture.silent import SilentWrites
-from workbench.capture.stacks import Place, Stacks
-from workbench.capture.weights import Weights
+from workbench.capture.program.loops import LiveLoop, Loops
+from workbench.capture.program.scopes import Scopes
+from workbench.capture.program.stacks import Place, Stacks
 from workbench.trace.records import Census, Gap
 from workbench.trace.tables import NONE, node_id, nodes_before
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad
-from workbench.capture.saves import saves_of
+from workbench.capture.live.saves import saves_of
 from workbench.capture.state import State
 from workbench.trace.records import Gap
 from workbench.trace.tables import NEVER, NONE, Ints, Rows

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
-from workbench.explorer.shown import Shown
+from workbench.explanation import Explanation
 from workbench.render.text import as_text
 from workbench.render.wording.summary import progress
 
@@ -95,22 +95,22 @@ class Outputs:
         while len(_explorers) >= _MOST_EXPLORERS:
             _explorers.popitem(last=False)[1].close()
 
-    def show(self, shown: Shown) -> None:
+    def show(self, explanation: Explanation) -> None:
         self._stop_progress()
-        text = as_text(shown.answer)
+        text = as_text(explanation.answer)
         if not self._is_rich:
             print(text)
             return
         from workbench.explorer.widget import Explorer
         from workbench.render import html, picture
 
-        still, key = html.cards(shown.answer), uuid.uuid4().hex
+        still, key = html.cards(explanation.answer), uuid.uuid4().hex
         try:
-            scene = shown.scene(picture.MOST_SLOTS).grid()
+            scene = explanation.scene(picture.MOST_SLOTS).grid()
             still += html.picture(scene, key)
         finally:  # the answer does not depend on the picture
             self._put({"text/plain": text, "text/html": str(still)})
         if scene["cells"]:
             self._close_explorer()
-            explorer = _explorers[self._cell] = Explorer(shown, key)
+            explorer = _explorers[self._cell] = Explorer(explanation, key)
             self._put(explorer.bundle())

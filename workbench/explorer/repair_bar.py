@@ -8,9 +8,8 @@ from typing import Any
 import ipywidgets as widgets
 from markupsafe import Markup
 
-from workbench.errors import WorkbenchError
+from workbench.explanation import Explanation
 from workbench.explorer.controls import Controls
-from workbench.explorer.shown import Shown
 from workbench.render.card import plain
 from workbench.render.wording import trials
 from workbench.repair.edits import apply
@@ -23,19 +22,19 @@ _TEXT = Markup('<div class="awb awb-trial tex2jax_ignore mathjax_ignore" role="s
 class RepairBar:
     """The button for a trial first lists what it would replay, since that may have side effects, and runs on a second press."""
 
-    def __init__(self, controls: Controls, shown: Shown, insert: Callable[[list[str]], None]) -> None:
-        self._shown = shown
+    def __init__(self, controls: Controls, explanation: Explanation, insert: Callable[[list[str]], None]) -> None:
+        self._explanation = explanation
         self._insert = insert
         self._plan: Plan | None = None
         self._running: threading.Event | None = None
         self.rows: list[Any] = []
-        cards = shown.answer.cards
+        cards = explanation.answer.cards
         choices = [
             (f"{f'Finding {finding + 1}: ' * (len(cards) > 1)}{plain(offer.title)}", (finding, repair))
             for finding, card in enumerate(cards)
             for repair, offer in enumerate(card.offers)
         ]
-        if not choices or shown.plan is None:
+        if not choices or explanation.origin is None:
             return
         self._choice = controls.add(widgets.Dropdown, options=choices, description="Repair")
         self._choice.observe(lambda _: None if self._running else self._reset(""), "value")
@@ -53,7 +52,6 @@ class RepairBar:
         self._say(text)
 
     def _press(self) -> None:
-        assert self._shown.plan is not None
         if self._running:
             self.stop()
         elif self._plan:
@@ -62,11 +60,7 @@ class RepairBar:
                 target=copy_context().run, args=(self._run, self._plan, self._running), daemon=True
             ).start()
         else:
-            try:
-                self._plan = plan = self._shown.plan(*self._choice.value)
-            except WorkbenchError as error:
-                self._say(str(error))
-                return
+            self._plan = plan = self._explanation.plan(*self._choice.value)
             self._try.description = "Replay these cells"
             self._say(trials.announcement(plan.original.cells, plan.original.argv))
 
@@ -82,7 +76,7 @@ class RepairBar:
 
     def _insert_cells(self) -> None:
         finding, repair = self._choice.value
-        edits, sources = self._shown.repairs[finding][repair].edits(), self._shown.run.notes.sources
+        edits, sources = self._explanation.repairs[finding][repair].edits(), self._explanation.run.notes.sources
         edited = sorted({edit.source for edit in edits}, key=lambda index: sources[index].cell or 0)
         if files := [sources[index].name for index in edited if sources[index].cell is None]:
             self._say(trials.edits_a_file(files[0]))

@@ -14,9 +14,9 @@ import ipywidgets as widgets
 import msgspec
 import traitlets
 
+from workbench.explanation import Explanation
 from workbench.explorer.controls import Controls
 from workbench.explorer.repair_bar import RepairBar
-from workbench.explorer.shown import Shown
 from workbench.render import html
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ class View(anywidget.AnyWidget):
 class Explorer:
     """The scene and the controls are made when a browser first asks, which spares a cell that nobody is looking at."""
 
-    def __init__(self, shown: Shown, key: str) -> None:
-        self._shown = shown
+    def __init__(self, explanation: Explanation, key: str) -> None:
+        self._explanation = explanation
         self._controls = Controls()
         self._repairs: RepairBar | None = None
         self._view = self._controls.add(View, key=key)
@@ -52,7 +52,7 @@ class Explorer:
 
     @cached_property
     def _scene(self) -> "Scene":
-        return self._shown.scene()
+        return self._explanation.scene()
 
     @cached_property
     def _overview(self) -> bytes:
@@ -69,7 +69,7 @@ class Explorer:
         stepper = self._stepper(numbers[0], numbers[-1], view.iteration) if len(set(numbers)) > 1 else []
         if scene["findings"]:
             stepper.append(controls.button("Jump to the first conflict", lambda: view.send({"jump": True})))
-        self._repairs = RepairBar(controls, self._shown, lambda texts: view.send({"insert": texts}))
+        self._repairs = RepairBar(controls, self._explanation, lambda texts: view.send({"insert": texts}))
         self._bar.children = [*self._repairs.rows, controls.row(stepper)]
 
     def _stepper(self, first: int, last: int, value: int) -> list[Any]:

@@ -29,8 +29,8 @@ PARSER.add_argument("--timeout", type=float, metavar="SECONDS", help="the time l
 
 def parse(line: str) -> argparse.Namespace:
     """Raises for whatever can be known to go wrong before the cell runs."""
-    from workbench.recording import require_torch
     from workbench.trace.file import check_writable
+    from workbench.watcher import require_torch
 
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.escape = True, ""  # backslashes belong to Windows paths

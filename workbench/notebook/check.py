@@ -5,14 +5,15 @@ import sys
 import traceback
 from typing import Any
 
+from workbench.api.report import Report, write_files
 from workbench.capture.tracebacks import hide_our_frames
 from workbench.errors import WorkbenchError
+from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.options import Options
-from workbench.recording import Recording
 from workbench.render.wording.summary import own_error
-from workbench.report import Report
 from workbench.trial.verdict import TIME_LIMIT
+from workbench.watcher import Watcher
 
 
 class Check:
@@ -22,10 +23,10 @@ class Check:
         self._arguments = arguments
         self.quiet = quiet
         self._outputs = Outputs(shell, getattr(cell, "cell_id", None) or getattr(cell, "raw_cell", None))
-        self._recording = recording = Recording(Options.of(arguments), recorder)
+        self._watcher = watcher = Watcher(Options.of(arguments), recorder)
         if not quiet:
-            self._outputs.reserve(lambda: recording._recorder.progress() if recording._recorder else (0, 0))
-        recording._start(type(shell).run_code.__code__, shell.user_ns)
+            self._outputs.reserve(lambda: watcher.recorder.progress() if watcher.recorder else (0, 0))
+        watcher.start(type(shell).run_code.__code__, shell.user_ns)
         self._their_showtraceback = vars(shell).get("showtraceback")
         show = shell.showtraceback
 
@@ -41,26 +42,28 @@ class Check:
         if self._their_showtraceback:
             self._shell.showtraceback = self._their_showtraceback
         try:
-            self._recording._stop(error)
-            self._deliver(self._recording.report)
+            if explanation := self._watcher.stop(error):
+                self._deliver(explanation)
+            else:
+                print(f"%%gradcheck: {self._watcher.failure}", file=sys.stderr)
         except WorkbenchError as problem:
             print(f"%%gradcheck: {problem}", file=sys.stderr)
         except Exception:
             print(own_error(traceback.format_exc()), file=sys.stderr)
         finally:
             self._outputs.release()
-        return self._recording._recorder
+        return self._watcher.recorder
 
-    def _deliver(self, report: Report) -> None:
-        arguments = self._arguments
+    def _deliver(self, explanation: Explanation) -> None:
+        arguments, report = self._arguments, Report(explanation)
         if arguments.report:
             self._shell.user_ns[arguments.report] = report
         try:
-            if not self.quiet or report.findings or report._answer.errors:
-                self._outputs.show(report._shown())
+            if not self.quiet or explanation.faults or explanation.answer.errors:
+                self._outputs.show(explanation)
         finally:
-            report._write(arguments.json, arguments.html, arguments.save)
-        if arguments.trial and report.findings:
+            write_files(report, arguments.json, arguments.html, arguments.save)
+        if arguments.trial and explanation.faults:
             try:
                 print(report.try_repair(timeout=arguments.timeout or TIME_LIMIT))
             except KeyboardInterrupt:

@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 
-from workbench.capture import launch, reference
+from workbench import launch
 from workbench.capture.recorder import Recorder
 from workbench.cells import Cells
 from workbench.diagnose import diagnose
@@ -47,6 +48,11 @@ def _overlay(files: dict[str, str]) -> None:
     loader.get_code = get_code
     for path, text in files.items():
         linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+
+
+def _copying_saves() -> contextlib.AbstractContextManager[None]:
+    """Gives a backward that no write can affect."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)
 
 
 def _run_cells(job: Replay, recorder: Recorder) -> tuple[Trace, BaseException | None]:
@@ -84,9 +90,9 @@ def main(folder: Path) -> None:
     # Every replay starts from the same random state, so that their gradients can be compared.
     random.seed(0)
     np.random.seed(0)
-    reference.seed(0)
+    torch.manual_seed(0)
     recorder = Recorder()
-    with reference.copying_saves() if job.copy_saves else contextlib.nullcontext():
+    with _copying_saves() if job.copy_saves else contextlib.nullcontext():
         trace, error = (_run_cells if job.cells else _run_script)(job, recorder)
     if isinstance(error, SystemExit) and not error.code:
         error = None

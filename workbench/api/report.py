@@ -1,0 +1,85 @@
+"""The answer to one recording: its findings as data, text, HTML and pictures."""
+
+import dataclasses
+import json
+import os
+import threading
+from functools import cached_property
+from pathlib import Path
+
+from workbench.api.findings import Finding, findings_of
+from workbench.cells import running_shell
+from workbench.explanation import Explanation
+from workbench.explorer.outputs import Outputs
+from workbench.render.card import plain
+from workbench.render.text import as_text
+from workbench.render.wording.trials import announcement
+from workbench.trace import file
+from workbench.trial.verdict import IN_REPLAY, TIME_LIMIT, Trial, run_trial
+
+StrPath = str | os.PathLike[str]
+
+
+class Report:
+    """Made by `record`, `load` and `%%gradcheck`. As the value of a notebook cell it shows the card and the explorer."""
+
+    def __init__(self, explanation: Explanation) -> None:
+        self._explanation = explanation
+        self._answer = explanation.answer
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """Best first: the one that made the run fail leads."""
+        return findings_of(self._explanation)
+
+    def __str__(self) -> str:
+        return as_text(self._answer)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_json(self, path: StrPath) -> None:
+        """Write the findings, the summary and the notes."""
+        content = {
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "summary": self._answer.summary,
+            "notes": [*map(plain, self._answer.notes), *self._answer.errors],
+        }
+        file.write_atomically(Path(path), json.dumps(content, indent=1).encode())
+
+    def to_html(self, path: StrPath) -> None:
+        """Write one page, of about 5 MB, that shows the card and steps through the run with no kernel and no network."""
+        from workbench.render import html
+
+        page = html.page(self._answer, self._explanation.scene().with_operations())
+        file.write_atomically(Path(path), page.encode())
+
+    def save(self, path: StrPath) -> None:
+        """Write the trace, for `load` and `autograd-workbench show`. It has your source in it, and no tensors."""
+        file.write(self._explanation.run.trace, Path(path), also_sources=self._explanation.cited_sources())
+
+    def try_repair(self, finding: int = 0, repair: int = 0, *, timeout: float = TIME_LIMIT) -> Trial:
+        """Replay the program in new processes, as it is and repaired, and compare.
+
+        The replayed cells are printed first. Their side effects, such as writing files, happen again.
+        """
+        if IN_REPLAY in os.environ:
+            raise SystemExit(0)  # the replay has reached the line that asked for it
+        plan = self._explanation.plan(finding, repair)
+        print(announcement(plan.original.cells, plan.original.argv), flush=True)
+        return run_trial(plan, timeout, threading.Event())
+
+    def _ipython_display_(self) -> None:
+        Outputs(running_shell()).show(self._explanation)
+
+
+def write_files(report: Report, json: StrPath | None, html: StrPath | None, trace: StrPath | None = None) -> None:
+    """Write those of the files that `--json`, `--html` and `--save` ask for."""
+    for write, path in ((report.to_json, json), (report.save, trace), (report.to_html, html)):
+        if path is not None:
+            write(path)
+
+
+def load(path: StrPath) -> Report:
+    """Open a saved trace. This needs neither torch nor the source files, and runs no code from the file."""
+    return Report(Explanation(file.read(Path(path))))

@@ -1,0 +1,86 @@
+"""The extra measurements that are taken only on request: named tensors, and how far values have moved."""
+
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor
+
+from workbench.capture import compat
+from workbench.capture.live.nodes import Nodes
+from workbench.capture.live.weights import Weights
+from workbench.capture.log import Log
+from workbench.capture.program.names import local_values
+from workbench.capture.program.stacks import Place, live_frames
+from workbench.trace.records import Gap
+from workbench.trace.tables import DISTANCE_UNIT, NEVER, NONE
+
+
+class Probes:
+    def __init__(self, log: Log, nodes: Nodes, weights: Weights) -> None:
+        self._log = log
+        self._nodes = nodes
+        self._weights = weights
+        self.expressions: dict[str, CodeType] = {}
+        self.values = False
+        self._unseen: set[str] = set()
+        self._first_values: dict[tuple[int, int], Tensor] = {}
+
+    def restart(self) -> None:
+        self.expressions, self.values, self._unseen = {}, False, set()
+
+    def add(self, watch: Sequence[str], values: bool) -> None:
+        self.expressions |= {text: compile(text, "<watch>", "eval") for text in watch}
+        self.values |= values
+        self._unseen.update(watch)
+
+    def finish(self) -> None:
+        for text in sorted(self._unseen):
+            self._log.gap(Gap("watch", text))
+        self._first_values.clear()
+
+    def sample(self, place: Place, frame: FrameType, time: int = 0) -> None:
+        if self.expressions:
+            frames = [live for link, live in live_frames(place, frame) if link.call.origin.user]
+            self.sample_in([{**live.f_globals, **local_values(live)} for live in frames], time)
+
+    def sample_in(self, spaces: list[dict[str, Any]], time: int = 0) -> None:
+        """Evaluate each expression in the first of the namespaces in which it gives tensors."""
+        for text, code in self.expressions.items():
+            for space in spaces:
+                try:
+                    found = _labelled(text, eval(code, {}, space))
+                except Exception:  # not defined here, or not yet
+                    continue
+                for label, tensor in found:
+                    self._unseen.discard(text)
+                    self._log_sample(self._log.word(label), tensor, time or self._log.now())
+                if found:
+                    break
+
+    def _log_sample(self, label: int, tensor: Tensor, time: int) -> None:
+        root = compat.node_of(tensor)
+        node = 0 if root is None else self._nodes.walk([root], whole=False).ids[root]
+        self._log.rows["samples"].extend((time, label, node, compat.version_of(tensor)))
+        self.measure(tensor, label, NONE, time)
+
+    def measure(self, tensor: Tensor, label: int, weight: int, time: int) -> None:
+        """Log the distance from the first value seen, relative to that value's norm. This synchronises."""
+        if not self.values or not tensor.is_floating_point() or tensor.is_meta or not compat.storage_of(tensor):
+            return
+        with compat.aside():
+            if (label, weight) not in self._first_values:
+                self._first_values[label, weight] = tensor.detach().clone()
+            first = self._first_values[label, weight]
+            if first.shape == tensor.shape and first.device == tensor.device:
+                distance = float((tensor - first).float().norm()) / (float(first.float().norm()) or 1.0)
+                if distance / DISTANCE_UNIT < NEVER // 2:
+                    self._log.rows["movements"].extend((time, label, weight, round(distance / DISTANCE_UNIT)))
+
+
+def _labelled(label: str, value: object) -> list[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        return [(label, value)]
+    if isinstance(value, (tuple, list)):
+        return [found for i, part in enumerate(value[:8]) for found in _labelled(f"{label}[{i}]", part)]
+    return []

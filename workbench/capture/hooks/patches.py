@@ -1,0 +1,160 @@
+"""The few places where a function mode is not enough, or is too much.
+
+- The engine's entry is wrapped, because a mode is off inside the call that it wraps and absent on other threads.
+- An optimizer's step is logged as one event: see `optimizers`.
+- Compiled regions run with the mode and all patches lifted, or the compiler would trace them and guard on them.
+- `has_torch_function` answers as if the mode were not there, or the transformer fast path would be off.
+- `Tensor.set_` and DistributedDataParallel's broadcast of buffers never reach a mode.
+- `Tensor.backward` is spared the detour through the mode.
+- `swap_tensors` refuses tensors that have weak references, so ours are dropped first.
+"""
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from workbench.capture import compat
+from workbench.capture.events.backward import Backwards
+from workbench.capture.hooks.mode import RecordingMode
+from workbench.capture.hooks.optimizers import Optimizers
+from workbench.capture.hooks.patch import Function, Method, Patch
+from workbench.capture.state import State
+from workbench.trace.records import Gap
+
+
+class Patches:
+    def __init__(self, state: State, mode: RecordingMode, backwards: Backwards) -> None:
+        self._state = state
+        self._mode = mode
+        self._backwards = backwards
+        self._optimizers = Optimizers(state, mode)
+        self._compiled_calls: dict[int, int] = {}
+        """For each thread inside a compiled region, the id of the frame that entered it."""
+        self._switch = Patch(*compat.COMPILER_SWITCH, self._around_compiled)
+        self._fast_path = Patch(torch.overrides, "has_torch_function", self._without_mode)
+        self._patches = [
+            self._fast_path,
+            Patch(*compat.ENGINE_ENTRY, self._around_backward),
+            Patch(torch.Tensor, "backward", lambda original: Method(original, self._without_mode(original))),
+            Patch(torch.utils, "swap_tensors", self._around_swap),
+            Patch(*compat.BUFFER_BROADCAST, self._around_broadcast),
+            Patch(torch.Tensor, "set_", self._through_mode),
+        ]
+        self._module_count = 0
+        self._unteach: Callable[[], object] = lambda: None
+
+    def install(self) -> None:
+        self._unteach = compat.teach_torchscript(self._fast_path.replacement, self._fast_path.original)
+        self._switch.apply()
+        self._module_count = len(sys.modules)
+        self._resume()
+
+    def uninstall(self) -> None:
+        self._suspend()
+        self._switch.lift()
+        self._unteach()
+        for module in list(sys.modules.values())[self._module_count :]:  # these may have imported a patch by name
+            for patch in self._patches:
+                if type(module) is ModuleType and vars(module).get(patch.name) is patch.replacement:
+                    setattr(module, patch.name, patch.original)
+
+    def _resume(self) -> None:
+        for patch in (*self._patches, *self._optimizers.patches):
+            patch.apply()
+        compat.insert_mode(self._mode)
+
+    def _suspend(self) -> None:
+        compat.remove_mode(self._mode)
+        self._state.lines.stop()
+        for patch in (*self._patches, *self._optimizers.patches):
+            patch.lift()
+
+    def _around_backward(self, original: Function) -> Function:
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            run = self._state.guarded(self._backwards.begin, sys._getframe(), args)
+            if run is None:
+                return original(*args, **kwargs)
+            inserted = compat.insert_mode(self._mode)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                self._state.guarded(self._backwards.end, run, sys._getframe(), None, error)
+                raise
+            else:
+                self._state.guarded(self._backwards.end, run, sys._getframe(), result, None)
+                return result
+            finally:
+                if inserted:
+                    compat.remove_mode(self._mode)
+                if run.watch and not run.outer:
+                    run.watch.detach()
+                del run  # a traceback keeps this frame, which must not keep the graph
+
+        return backward
+
+    def _around_compiled(self, original: Function) -> Function:
+        def switch(callback: Any) -> Any:
+            frame = sys._getframe(1)
+            if frame.f_code.co_name == compat.COMPILED_CALL:
+                if self._compiled_calls.get(get_ident()) == id(frame):
+                    del self._compiled_calls[get_ident()]
+                    self._state.guarded(self._leave_compiled)
+                    self._resume()
+                elif callback is not None and self._mode in compat.modes():
+                    self._compiled_calls[get_ident()] = id(frame)
+                    self._state.guarded(self._enter_compiled, frame)
+                    self._suspend()
+            return original(callback)
+
+        return switch
+
+    def _enter_compiled(self, frame: FrameType) -> None:
+        site = self._state.arrive(frame).site
+        self._state.opaque_sites.append(site)
+        self._state.log.gap(Gap("compiled", site=site))
+
+    def _leave_compiled(self) -> None:
+        self._state.account_for_nodes()
+        self._state.opaque_sites.pop()
+
+    def _without_mode(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            removed = compat.remove_mode(self._mode)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if removed:
+                    compat.insert_mode(self._mode)
+
+        return call
+
+    def _around_swap(self, original: Function) -> Function:
+        def swap_tensors(*args: Any, **kwargs: Any) -> Any:
+            self._state.guarded(self._state.frontier.let_go, *args, *kwargs.values())
+            return original(*args, **kwargs)
+
+        return swap_tensors
+
+    def _around_broadcast(self, original: Function) -> Function:
+        def _sync_buffers(wrapper: torch.nn.Module) -> Any:
+            def broadcast_buffers(buffers: list[torch.Tensor]) -> Any:
+                return original(wrapper)
+
+            return self._through_mode(broadcast_buffers)(list(wrapper.buffers()))
+
+        return _sync_buffers
+
+    def _through_mode(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not compat.modes_are_on() or not compat.remove_mode(self._mode):
+                return original(*args, **kwargs)
+            try:
+                return self._mode.__torch_function__(original, (), args, kwargs)
+            finally:
+                compat.insert_mode(self._mode)
+
+        return call

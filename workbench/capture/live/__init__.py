@@ -1,0 +1,1 @@
+"""The program's nodes, tensors and memory, known without being kept alive."""

@@ -1,0 +1,1 @@
+"""Where the user's program stands, and what it calls its tensors."""

@@ -1,0 +1,1 @@
+"""The `autograd-workbench` command."""

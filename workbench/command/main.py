@@ -1,0 +1,42 @@
+"""`autograd-workbench run` and `autograd-workbench show`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.options import Options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autograd-workbench", description="Explains PyTorch's autograd errors.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run", allow_abbrev=False, help="run a script unchanged, and explain any autograd fault in it"
+    )
+    Options.add_to(run)
+    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as with python -m")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]", help="all that follows is the program's"
+    )
+    show = commands.add_parser("show", allow_abbrev=False, help="print the findings of saved traces")
+    show.add_argument("traces", nargs="+", type=Path, metavar="TRACE", help="one file, or one for each rank")
+    show.add_argument("--json", type=Path, metavar="PATH", help="write the findings as JSON")
+    show.add_argument("--html", type=Path, metavar="PATH", help="write the explorer as an offline page")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int | str | None:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command == "show":
+            from workbench.command.show import show
+
+            return show(arguments.traces, arguments.json, arguments.html)
+        from workbench.command.run import run
+
+        return run(arguments)
+    except WorkbenchError as error:
+        print(f"autograd-workbench: {error}", file=sys.stderr)
+        return 2
