@@ -55,9 +55,6 @@ def find(run: Run, program: Program) -> Iterator[Fault]:
             groups[conflict.kind, line, first.since is None].append(conflict)
     for conflicts in groups.values():
         yield _fault(run, program, conflicts, writes)
-    for gap in run.notes.gaps:
-        if (gap.reason, gap.detail) == ("unexplained", "stale"):
-            yield Fault("stale", run.notes.end, raised=True, backward=Event(gap.site, run.notes.end))
 
 
 def _fault(run: Run, program: Program, conflicts: list[Conflict], writes: _Writes) -> Fault:

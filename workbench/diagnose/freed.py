@@ -19,9 +19,6 @@ def find(run: Run, program: Program) -> Iterator[Fault]:
             groups[freer and run.trace.line_at(freer.site)].append(conflict)
     for conflicts in groups.values():
         yield _fault(run, program, [conflict for conflict in conflicts if conflict.backward == conflicts[-1].backward])
-    for gap in run.notes.gaps:
-        if (gap.reason, gap.detail) == ("unexplained", "freed"):
-            yield Fault("freed", run.notes.end, raised=True, backward=Event(gap.site, run.notes.end))
 
 
 def _freed_by(run: Run, node: int) -> Event | None:
@@ -39,11 +36,11 @@ def _fault(run: Run, program: Program, conflicts: list[Conflict]) -> Fault:
     freer = _freed_by(run, lead.node)
     fault.writes = [freer] if freer and freer.time < lead.backward else []
     fault.carry = find_carry(run, program, nodes, lead.backward)
-    fault.cause = fault.carry.cause if fault.carry else "shared" if fault.writes else "unknown"
-    fault.entry = fault.carry.crossings[0] if fault.carry else _entry(run, nodes, lead.backward)
     if fault.carry:
-        fault.names = [fault.carry.name] * bool(fault.carry.name)
+        fault.cause, fault.entry = fault.carry.cause, fault.carry.crossings[0]
+        fault.names = [fault.carry.name] if fault.carry.name else []
     else:
+        fault.cause, fault.entry = "shared" if fault.writes else "unknown", _entry(run, nodes, lead.backward)
         held = (
             holder
             for census in run.notes.censuses

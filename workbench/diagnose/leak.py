@@ -118,7 +118,7 @@ def _faults(run: Run, program: Program, loop: int, census: Census) -> Iterator[F
             store = None  # it only receives what has piled up
         trains = loop in run.iterations.training_loops
         growth = Growth(loop, turns, nodes / turns, nbytes / turns, Event(site, newest), store, held, holders, trains)
-        yield Fault("leak", census.time, names=[name] * bool(name), growth=growth)
+        yield Fault("leak", census.time, names=[name] if name else [], growth=growth)
 
 
 def _is_comprehension(run: Run, loop: int) -> bool:

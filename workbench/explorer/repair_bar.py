@@ -12,7 +12,6 @@ from workbench.explanation import Explanation
 from workbench.explorer.controls import Controls
 from workbench.render.card import plain
 from workbench.render.wording import trials
-from workbench.repair.edits import apply
 from workbench.trial.plan import Plan
 from workbench.trial.verdict import TIME_LIMIT, run_trial
 
@@ -30,7 +29,7 @@ class RepairBar:
         self.rows: list[Any] = []
         cards = explanation.answer.cards
         choices = [
-            (f"{f'Finding {finding + 1}: ' * (len(cards) > 1)}{plain(offer.title)}", (finding, repair))
+            (plain(f"Finding {finding + 1}: {offer.title}" if len(cards) > 1 else offer.title), (finding, repair))
             for finding, card in enumerate(cards)
             for repair, offer in enumerate(card.offers)
         ]
@@ -76,14 +75,12 @@ class RepairBar:
 
     def _insert_cells(self) -> None:
         finding, repair = self._choice.value
-        edits, sources = self._explanation.repairs[finding][repair].edits(), self._explanation.run.notes.sources
-        edited = sorted({edit.source for edit in edits}, key=lambda index: sources[index].cell or 0)
-        if files := [sources[index].name for index in edited if sources[index].cell is None]:
+        edited = self._explanation.repairs[finding][repair].edited(self._explanation.run.notes.sources)
+        sources = sorted(edited, key=lambda source: source.cell or 0)
+        if files := [source.name for source in sources if source.cell is None]:
             self._say(trials.edits_a_file(files[0]))
         else:
-            self._insert(
-                [apply(sources[i].text, [edit for edit in edits if edit.source == i]).rstrip("\n") for i in edited]
-            )
+            self._insert([edited[source].rstrip("\n") for source in sources])
 
     def inserted(self, how: str) -> None:
         self._say(trials.INSERTED.get(how, ""))

@@ -74,7 +74,7 @@ def _by_module(grid: Grid, weights: list[int], most: int) -> dict[str, list[int]
             groups[".".join(path[: min(depth, max(len(path) - 1, 1))])].append(weight)
         if len(groups) <= most:
             return {".".join(paths[g[0]]) if len(g) == 1 else name: g for name, g in groups.items()}
-    return {", ".join(list(groups)[:2]) + ", …" * (len(groups) > 2): weights}
+    return {", ".join(list(groups)[:2]) + (", …" if len(groups) > 2 else ""): weights}
 
 
 def _saved_by_live_graphs(grid: Grid) -> dict[int, Rows]:

@@ -71,7 +71,8 @@ class Grid:
         )
         kept = set(ranked[:MOST_ROWS])
         rows = [lines[index] for index in self._in_running_order(times, at, len(lines)) if index in kept]
-        rows += [OTHERS] * (len(ranked) > MOST_ROWS)
+        if len(ranked) > MOST_ROWS:
+            rows.append(OTHERS)
         row_of = {line: row for row, line in enumerate(rows)}
         return rows, np.array([row_of.get(line, max(len(rows) - 1, 0)) for line in line_of])
 

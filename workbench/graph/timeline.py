@@ -26,12 +26,14 @@ class Timeline:
         """The iterations of the `important` times get columns of their own, however long the run."""
         self._run = run
         trace, iterations, start = run.trace, run.iterations, run.notes.start
-        self.columns = [Column("earlier", 0)] * has_earlier
+        self.columns = [Column("earlier", 0)] if has_earlier else []
         if len(iterations.starts):
             firsts = [rows["time"][rows["time"] >= start][:1] for rows in (trace.nodes, trace.backwards)]
-            self.columns += [Column("before", start)] * bool((np.concatenate(firsts) < iterations.starts[0]).any())
+            if (np.concatenate(firsts) < iterations.starts[0]).any():
+                self.columns.append(Column("before", start))
             self.columns += self._iteration_columns(list(important), most_columns)
-            self.columns += [Column("after", iterations.end)] * (iterations.end <= run.notes.end)
+            if iterations.end <= run.notes.end:
+                self.columns.append(Column("after", iterations.end))
         else:
             self.columns.append(Column("whole", start))
         self.starts = np.array([column.start for column in self.columns])

@@ -59,7 +59,7 @@ class Card:
     facts: str
     rows: list[Row]
     cause: str
-    advice: str
+    advice: str = ""
     offers: list[Offer] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
 

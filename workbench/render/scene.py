@@ -151,9 +151,7 @@ class Scene:
         stacks.setdefault(site, phrases.stack(site))
         times = np.array([node, grid.changed[index], grid.reached[index], row["freed"] or NEVER])
         modules = (phrases.weight_behind(below).rpartition(".")[0] for below in self._run.edges.inputs(node))
-        classes = (
-            f.function.removesuffix(".forward") for f in reversed(trace.stack(site)) if f.function.endswith(".forward")
-        )
+        classes = (frame.module for frame in reversed(trace.stack(site)) if frame.module)
         return found | {
             **dict(zip(("made", "changed", "reached", "freed"), grid.timeline.moment_of(times).tolist(), strict=True)),
             "name": trace.word(row["operation"]) or "not read",

@@ -31,10 +31,13 @@ def card_as_text(card: Card) -> str:
         start = f"  {number} {'  '.join(cells)}  "
         code = row.code if len(row.code) <= _WIDEST_CODE else row.code[: _WIDEST_CODE - 1] + "…"
         lines.append((start + (code or row.remark)).rstrip())
-        lines += [f"{' ' * len(start)}({row.remark})"] * bool(code and row.remark)
+        if code and row.remark:
+            lines.append(f"{' ' * len(start)}({row.remark})")
     lines += ["", card.cause, *card.gaps]
     for position, offer in enumerate(card.offers):
         lines += ["", f"{'Or' if position else 'Repair'}: {offer.title} {offer.effect}"]
         for hunk in offer.hunks:
             lines += [f"  {hunk.place}", *(f"  {sign} {line}" for sign, line in hunk.lines)]
-    return printable("\n".join(lines + ["", card.advice] * bool(card.advice)))
+    if card.advice:
+        lines += ["", card.advice]
+    return printable("\n".join(lines))

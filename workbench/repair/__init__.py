@@ -5,27 +5,42 @@ from dataclasses import replace
 
 from workbench.diagnose.fault import Fault
 from workbench.graph.run import Run
-from workbench.repair import copies, detach, distributed, guards, in_place, leaves, order, resets, retain
 from workbench.repair.context import Context, Way
-from workbench.repair.edits import NoRoom, Repair
+from workbench.repair.edits import Repair
+from workbench.repair.splices import NoRoom
+from workbench.repair.ways import (
+    arrays,
+    copies,
+    custom,
+    detach,
+    distributed,
+    guards,
+    in_place,
+    leaves,
+    order,
+    recompute,
+    resets,
+    retain,
+    state,
+)
 from workbench.syntax.code import Program
 
 _MOST_REPAIRS = 3
 _OUT_OF_PLACE: list[Way] = [in_place.without_inplace_flag, in_place.out_of_place]
-_COPIES: list[Way] = [copies.copy_array, copies.clone_at_save, copies.save_for_backward]
+_COPIES: list[Way] = [arrays.copy_array, copies.clone_at_save, custom.save_for_backward]
 
 _BY_CAUSE: dict[str, list[Way]] = {
     "forward": [*_OUT_OF_PLACE, *_COPIES],
     "backward": _OUT_OF_PLACE,
     "buffer": [*_COPIES, in_place.out_of_place],
     "step": [order.reorder, copies.clone_at_save],
-    "state": [detach.detach_state, detach.restart_state],
+    "state": [state.detach_state, state.restart_state],
     "stored": [detach.detach_stored],
     "collected": [resets.reset, detach.detach_stored],
     "total": [resets.reset],
-    "reused": [detach.detach_constant, order.inside_the_loop],
-    "early": [order.after_the_step, detach.detach_state],
-    "shared": [retain.share_the_graph, order.after_first_step],
+    "reused": [detach.detach_constant, recompute.inside_the_loop],
+    "early": [recompute.after_the_step, state.detach_state],
+    "shared": [retain.share_the_graph, recompute.after_first_step],
     "broadcast": [distributed.without_broadcast, copies.clone_at_save],
 }
 _COPYING_IS_RIGHT = {"forward", "buffer", "step", "deferred"}

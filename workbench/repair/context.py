@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from workbench.diagnose.fault import Fault
 from workbench.graph.run import Run
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.edits import Repair, Splice
-from workbench.syntax.code import Code, Program, Spot
+from workbench.syntax.code import Code, Loop, Program, Spot
 
 
 @dataclass
@@ -41,10 +41,20 @@ class Context:
                 return in_one_block(first.code, first.statement, second.statement)
         return None
 
+    def loop_statement(self, loop: int) -> tuple[Code, Loop, int] | None:
+        """A loop of the trace in the user's source, with the depth of its frame."""
+        record = self.run.notes.loops[loop]
+        header = self.run.notes.frames[record.header]
+        code = self.program.code(header.source)
+        for node in code.statements if header.user else ():
+            if isinstance(node, Loop) and node.lineno <= header.line <= node.body[0].lineno:
+                return code, node, record.depth
+        return None
+
     def torch(self, code: Code) -> list[Splice]:
         sources = self.run.notes.sources
         cells = [other for other in self.program.codes() if sources[other.index].cell and sources[code.index].cell]
-        return edits.needs_torch(code, cells)
+        return splices.needs_torch(code, cells)
 
 
 def in_one_block(code: Code, one: ast.stmt, other: ast.stmt) -> tuple[Code, ast.stmt, ast.stmt] | None:

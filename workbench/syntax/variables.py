@@ -1,7 +1,7 @@
 """What a statement reads, binds and writes to."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _ADDING_METHODS = {"append", "appendleft", "extend", "add", "insert", "put", "update", "setdefault"}
@@ -124,3 +124,25 @@ def is_fresh_start(value: ast.expr) -> bool:
         or called(value) in empty
         or (isinstance(value, ast.Call) and called(value) == "tensor" and is_fresh_start(value.args[0]))
     )
+
+
+def fed_by(statements: Sequence[ast.stmt], starts: list[ast.stmt]) -> list[ast.stmt]:
+    """The starts, and the statements that compute something from them."""
+    found, names = [], set[str]()
+    for statement in statements:
+        if statement in starts or (reads(statement) & names and binds(statement)):
+            found.append(statement)
+            names |= binds(statement)
+    return found
+
+
+def feeding(statements: list[ast.stmt], users: list[ast.stmt]) -> list[ast.stmt]:
+    """Those of the statements whose results the users need."""
+    found, names = [], set[str]()
+    for user in reversed(users):
+        names = names - binds(user) | reads(user)
+    for statement in reversed(statements):
+        if binds(statement) & names:
+            found.append(statement)
+            names |= reads(statement)
+    return found[::-1]

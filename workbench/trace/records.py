@@ -1,5 +1,6 @@
 """The rare events and the descriptions that the tables point to."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -12,6 +13,11 @@ LoopId = Annotated[int, Meta(ge=0, extra={"in": "loops"})]
 LayoutId = Annotated[int, Meta(ge=0, extra={"in": "layouts"})]
 SiteId = Annotated[int, Meta(ge=-1, extra={"in": "sites"})]
 WeightId = Annotated[int, Meta(ge=-1, extra={"in": "weights"})]
+
+
+def forward_name(operation: str) -> str:
+    """`Mul` for `MulBackward0`."""
+    return re.sub(r"Backward\d*$", "", operation)
 
 
 class Source(Struct, frozen=True):
@@ -32,6 +38,11 @@ class Frame(Struct, frozen=True):
     end_line: Count
     column: Count
     end_column: Count
+
+    @property
+    def module(self) -> str:
+        """The class whose `forward` this is, if it is one."""
+        return self.function.removesuffix(".forward") if self.function.endswith(".forward") else ""
 
 
 class Site(Struct, frozen=True):

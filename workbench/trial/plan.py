@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from workbench.diagnose.fault import Fault
 from workbench.errors import WorkbenchError
 from workbench.graph.run import Run
-from workbench.repair.edits import KEEPS_GRADIENTS, Repair, apply
+from workbench.repair.edits import KEEPS_GRADIENTS, Repair
 from workbench.trace.records import Source
 from workbench.trial.dependencies import cells_needed
 
@@ -55,10 +55,8 @@ def plan_for(run: Run, origin: Origin | None, fault: Fault, repair: Repair) -> P
         raise WorkbenchError(
             "There is no program to replay: a repair can be tried in the notebook or script that recorded it."
         )
-    sources, edits = run.notes.sources, repair.edits()
-    edited = {
-        sources[i]: apply(sources[i].text, [e for e in edits if e.source == i]) for i in {e.source for e in edits}
-    }
+    sources = run.notes.sources
+    edited = repair.edited(sources)
     texts = {source.text: text for source, text in edited.items() if source.cell is not None}
     ran = [
         sources[frame.source]

@@ -8,6 +8,7 @@ The facts come from PyTorch's derivative formulas; tests/capture/test_formulas.p
 import re
 
 from workbench.capture.compat import Node
+from workbench.trace.records import forward_name
 
 _MATRICES: dict[str, tuple[int, ...]] = {"self": (1,), "mat2": (0,)}
 _NORM: dict[str, tuple[int, ...]] = {"input": (0, 1), "weight": (0,), "bias": ()}
@@ -34,7 +35,7 @@ _SELF_FOR_SHAPE = re.compile(r"(Adaptive)?(Max|Avg)Pool\dD.*|NllLoss(2D)?|Gather
 
 def readers(node: Node, slot: str) -> list[int]:
     """The positions in `node.next_functions` whose gradients depend on the values in this slot."""
-    operation = re.sub(r"Backward\d*$", "", type(node).__name__)
+    operation = forward_name(type(node).__name__)
     wanted = [position for position, (target, _) in enumerate(node.next_functions) if target is not None]
     if slot == "self" and _SELF_FOR_SHAPE.fullmatch(operation):
         return []

@@ -42,11 +42,8 @@ class Phrases:
         name = self.run.notes.sources[source].name
         path = PurePath(name)
         if path.is_absolute():
-            name = (
-                str(path.relative_to(Path.cwd()))
-                if path.is_relative_to(Path.cwd())
-                else str(PurePath(*path.parts[-2:]))
-            )
+            here = Path.cwd()
+            name = str(path.relative_to(here) if path.is_relative_to(here) else PurePath(*path.parts[-2:]))
         return f"{name}:{line}"
 
     def place(self, site: int) -> str:
@@ -59,13 +56,9 @@ class Phrases:
         iterations = self.run.iterations
         start, end = iterations.number_at(first), iterations.number_at(max(first, last))
         if start is None:
-            return (
-                ""
-                if not len(iterations.starts)
-                else "before the loop"
-                if first < iterations.starts[0]
-                else "after the loop"
-            )
+            if not len(iterations.starts):
+                return ""
+            return "before the loop" if first < iterations.starts[0] else "after the loop"
         return f"iteration {start}" if end in (start, None) else f"iterations {start}–{end}"
 
     def span(self, first: int, last: int) -> str:

@@ -166,7 +166,7 @@ def _modules(names: Sequence[str]) -> list[str]:
 def _hunk(phrases: Phrases, edit: Edit) -> Hunk:
     old = [phrases.trace.code(edit.source, edit.line + i) for i in range(edit.remove)]
     new = edit.insert.split("\n")[:-1]
-    lines = [(" ", phrases.trace.code(edit.source, edit.line - 1))] * (not old)
+    lines = [] if old else [(" ", phrases.trace.code(edit.source, edit.line - 1))]
     for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if old[old_start:old_end] == new[new_start:new_end]:
             lines += [(" ", line) for line in old[old_start:old_end]]

@@ -21,14 +21,13 @@ def verdict(
     kind: str, error: str | None, findings: Sequence[str], lost: Sequence[str], difference: float | None
 ) -> str:
     if kind == "inconclusive":
-        return (
-            "The trial proves nothing: the replay did not show the fault without the repair."
-            + f" It ended in {error}" * bool(error)
-        )
+        nothing = "The trial proves nothing: the replay did not show the fault without the repair."
+        return f"{nothing} It ended in {error}" if error else nothing
     if kind in ("timed_out", "interrupted"):
         return f"The trial {'reached its time limit' if kind == 'timed_out' else 'was stopped'}, so it proves nothing."
-    lines = ["The fault is gone: the repaired replay ran to its end with no finding."] * (kind == "repaired")
-    lines += [f"The repaired replay still fails with {error}"] * bool(error)
+    lines = ["The fault is gone: the repaired replay ran to its end with no finding."] if kind == "repaired" else []
+    if error:
+        lines.append(f"The repaired replay still fails with {error}")
     lines += [f"The repaired replay has a finding: {headline}" for headline in findings]
     if lost:
         lines.append(plain(f"But there is now no gradient for {named(lost, 4)}."))

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from workbench.diagnose.refused import definition
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.context import Context
 from workbench.repair.edits import Repair
 from workbench.syntax import variables
@@ -21,7 +21,7 @@ def under_no_grad(context: Context) -> Iterator[Repair]:
         statement = parent
     block = code.block(statement)
     end = next((i for i in range(block.index(statement), len(block)) if not _is_update(block[i])), len(block))
-    splice = edits.under(code, block[block.index(statement) : end], "with torch.no_grad():")
+    splice = splices.under(code, block[block.index(statement) : end], "with torch.no_grad():")
     yield Repair("no_grad", context.subject, (splice, *context.torch(code)))
 
 
@@ -48,7 +48,7 @@ def plain_buffer(context: Context) -> Iterator[Repair]:
     ):
         flag = variables.keyword(call, "requires_grad")
         if flag and variables.is_true(flag.value) and not _is_trained(context, code, statement):
-            yield Repair("plain_buffer", context.subject, (edits.without_argument(code, call, flag),))
+            yield Repair("plain_buffer", context.subject, (splices.without_argument(code, call, flag),))
 
 
 def _is_trained(context: Context, code: Code, statement: ast.stmt) -> bool:

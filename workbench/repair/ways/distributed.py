@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.context import Context
 from workbench.repair.edits import Repair
 from workbench.syntax import variables
@@ -14,6 +14,6 @@ def without_broadcast(context: Context) -> Iterator[Repair]:
     option = "forward_sync_buffers" if version >= (2, 13) else "broadcast_buffers"
     for code in context.program.codes():
         if calls := variables.calls(code.tree, "DistributedDataParallel", "DDP"):
-            splices = (edits.with_keyword(code, call, option, "False") for call in calls)
-            yield Repair("no_broadcast", "", tuple(splices))
+            changes = (splices.with_keyword(code, call, option, "False") for call in calls)
+            yield Repair("no_broadcast", "", tuple(changes))
             return

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.context import Context
 from workbench.repair.edits import Repair, Splice
 from workbench.syntax import variables
@@ -23,7 +23,7 @@ def without_retain_graph(context: Context, repair: Repair) -> Repair:
     inner_loops = trace.loops_at(fault.backward.site)[-1:] != (fault.carry.loop,) if fault.backward else True
     if len(in_loop) > 1 or (inner_loops and fault.cause != "state"):
         return repair
-    return replace(repair.plus([edits.without_argument(spot.code, spot.node, flag)]), drops_retain_graph=True)
+    return replace(repair.plus([splices.without_argument(spot.code, spot.node, flag)]), drops_retain_graph=True)
 
 
 def share_the_graph(context: Context) -> Iterator[Repair]:
@@ -51,8 +51,8 @@ def share_the_graph(context: Context) -> Iterator[Repair]:
         and not variables.keyword(spot.node, "create_graph")
         and _is_by_input(spot)
     ):
-        yield Repair("create_graph", "", (edits.with_keyword(spot.code, spot.node, "create_graph", "True"),))
-    yield Repair("retain", "", (edits.with_keyword(spot.code, spot.node, "retain_graph", "True"),))
+        yield Repair("create_graph", "", (splices.with_keyword(spot.code, spot.node, "create_graph", "True"),))
+    yield Repair("retain", "", (splices.with_keyword(spot.code, spot.node, "retain_graph", "True"),))
 
 
 def _is_by_input(spot: Spot) -> bool:
@@ -72,7 +72,7 @@ def _detach_shared(context: Context, backward: int) -> Iterator[Repair]:
     reached = run.edges.below([int(first["root"])])
     sites = {run.trace.site_of(user) for user in run.edges.consumers(fault.entry[1]) if user in reached}
     names = {holder.name for census in run.notes.censuses for node, holder in census.holders if node == fault.entry[1]}
-    splices: list[Splice] = []
+    changes: list[Splice] = []
     for site in sites:
         uses = [
             (spot.code, part)
@@ -82,6 +82,6 @@ def _detach_shared(context: Context, backward: int) -> Iterator[Repair]:
         ]
         if not uses or (backward != fault.time and site == run.trace.site_of(fault.entry[0])):
             return
-        splices += edits.followed_by(*uses[0], ".detach()")
-    if splices:
-        yield Repair("detach_shared", fault.names[0], tuple(splices))
+        changes += splices.followed_by(*uses[0], ".detach()")
+    if changes:
+        yield Repair("detach_shared", fault.names[0], tuple(changes))

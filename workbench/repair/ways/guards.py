@@ -4,10 +4,11 @@ import ast
 import re
 from collections.abc import Iterator
 
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.context import Context
 from workbench.repair.edits import Repair
 from workbench.syntax import variables
+from workbench.trace.records import forward_name
 
 _GUARDS = {
     r"Sqrt|Rsqrt|Pow|Log|Log2|Log10": ("sqrt|rsqrt|pow|log|log2|log10", ".clamp_min(1e-12)"),
@@ -23,14 +24,16 @@ def guard(context: Context) -> Iterator[Repair]:
     spot = fault.saved and context.spot(fault.saved.site)
     if not spot or not fault.saved or not fault.non_finite or not fault.non_finite.forward_was_finite:
         return
-    operation = re.sub(r"Backward\d*$", "", context.run.trace.operation_of(fault.saved.time))
+    operation = forward_name(context.run.trace.operation_of(fault.saved.time))
     for operations, (functions, suffix) in _GUARDS.items():
         if re.fullmatch(operations, operation) and (operand := _operand(spot.node, functions)):
-            yield Repair("guard", spot.code.text(operand), tuple(edits.followed_by(spot.code, operand, suffix)))
+            yield Repair("guard", spot.code.text(operand), tuple(splices.followed_by(spot.code, operand, suffix)))
     if operation == "Div" and isinstance(spot.node, ast.BinOp) and _is_never_negative(spot.node.right):
         denominator = spot.node.right
         yield Repair(
-            "guard", spot.code.text(denominator), tuple(edits.followed_by(spot.code, denominator, ".clamp_min(1e-12)"))
+            "guard",
+            spot.code.text(denominator),
+            tuple(splices.followed_by(spot.code, denominator, ".clamp_min(1e-12)")),
         )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from workbench.diagnose.fault import Event
-from workbench.repair import edits
+from workbench.repair import splices
 from workbench.repair.context import Context
 from workbench.repair.edits import Action, Repair
 from workbench.syntax import variables
@@ -32,10 +32,10 @@ def without_inplace_flag(context: Context) -> Iterator[Repair]:
         found = [(spot.code, spot.node, flag)]
     else:
         inner = context.run.trace.stack(write.site)[spot.depth + 1 :]
-        modules = [frame.function.removesuffix(".forward") for frame in inner if frame.function.endswith(".forward")]
+        modules = [frame.module for frame in inner if frame.module]
         found = _constructors(context, spot, modules[-1]) if modules else []
     if found and _result_replaces_input(context, spot):
-        yield Repair("out_of_place", context.subject, tuple(edits.without_argument(*place) for place in found))
+        yield Repair("out_of_place", context.subject, tuple(splices.without_argument(*place) for place in found))
 
 
 def _inplace_flag(call: ast.Call, module: str) -> ast.AST | None:
@@ -83,13 +83,13 @@ def out_of_place(context: Context) -> Iterator[Repair]:
     action: Action = "own_copy" if _is_argument(spot, target) else "out_of_place"
     name = code.text(target)
     if _is_hook_output(context, spot, target, write):
-        yield Repair("out_of_place", name, (edits.swap(code, statement, f"return {value}"),))
+        yield Repair("out_of_place", name, (splices.swap(code, statement, f"return {value}"),))
     elif isinstance(statement, (ast.AugAssign, ast.Expr)) and getattr(statement, "value", None) is not None:
         stands_alone = isinstance(statement, ast.AugAssign) or statement.value is spot.node
         if stands_alone and _new_value_is_used(spot, target):
-            yield Repair(action, name, (edits.swap(code, statement, f"{name} = {value}"),))
+            yield Repair(action, name, (splices.swap(code, statement, f"{name} = {value}"),))
     elif isinstance(statement, ast.Return) or name in variables.binds(statement) or not _is_read_later(spot, name):
-        yield Repair(action, name, (edits.swap(code, spot.node, value),))
+        yield Repair(action, name, (splices.swap(code, spot.node, value),))
 
 
 def _plain_value(spot: Spot) -> str | None:
@@ -97,7 +97,7 @@ def _plain_value(spot: Spot) -> str | None:
     if isinstance(statement, ast.AugAssign) and type(statement.op) in _OPERATORS:
         value = code.text(statement.value)
         binds_tighter = isinstance(getattr(statement.value, "op", None), (ast.Mult, ast.Div, ast.Pow, ast.MatMult))
-        bare = edits.is_atom(code, statement.value) or isinstance(statement.value, ast.Constant)
+        bare = splices.is_atom(code, statement.value) or isinstance(statement.value, ast.Constant)
         bare |= binds_tighter and isinstance(statement.op, (ast.Add, ast.Sub)) and "\n" not in value
         return f"{code.text(statement.target)} {_OPERATORS[type(statement.op)]} {value if bare else f'({value})'}"
     if (
@@ -209,4 +209,6 @@ def clone_before_write(context: Context) -> Iterator[Repair]:
         and isinstance(spot.node, ast.Call)
     )
     if (value_is_used or _is_read_later(spot, target.id)) and not any(_is_read_later(spot, base) for base in bases):
-        yield Repair("clone_view", target.id, (edits.before(code, statement, [f"{target.id} = {target.id}.clone()"]),))
+        yield Repair(
+            "clone_view", target.id, (splices.before(code, statement, [f"{target.id} = {target.id}.clone()"]),)
+        )

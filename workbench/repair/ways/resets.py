@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.repair import edits
+from workbench.repair import splices
+from workbench.repair.carried import split_holder
 from workbench.repair.context import Context
-from workbench.repair.detach import at_end_of_turn, split_holder
 from workbench.repair.edits import Repair
-from workbench.repair.order import loop_statement
-from workbench.repair.retain import without_retain_graph
+from workbench.repair.ways.retain import without_retain_graph
 from workbench.syntax import variables
 from workbench.syntax.code import Code
 
@@ -32,18 +31,18 @@ def reset(context: Context) -> Iterator[Repair]:
     storings = (
         [carry.store.storing] if carry.store else list(variables.storings(consumer.statement)) if consumer else []
     )
-    loop = loop_statement(context, carry.loop)
+    loop = context.loop_statement(carry.loop)
     starts = _starts(context, variables.key(storings[0].target), loop[0] if loop else None) if storings else []
     if not starts:
         return
     if loop and isinstance(storings[0].target, ast.Name) and _runs_backward_each_turn(context, loop[1]):
         code, statement, _ = loop
-        splices = [edits.before(code, statement.body[0], [f"{start.key} = {start.value}" for start in starts])]
+        changes = [splices.before(code, statement.body[0], [f"{start.key} = {start.value}" for start in starts])]
         for old in dict.fromkeys(start.statement for start in starts if start.code is code):
             if variables.binds(old) <= {start.key for start in starts} and code.scope(old) is code.scope(statement):
-                with contextlib.suppress(edits.NoRoom):  # it does no harm where it is
-                    splices.append(edits.without(code, old))
-        yield without_retain_graph(context, Repair("reset", starts[0].key, tuple(splices)))
+                with contextlib.suppress(splices.NoRoom):  # it does no harm where it is
+                    changes.append(splices.without(code, old))
+        yield without_retain_graph(context, Repair("reset", starts[0].key, tuple(changes)))
     else:
         yield from _after_backward(context, starts)
 
@@ -58,7 +57,7 @@ def _after_backward(context: Context, starts: list[_Start]) -> Iterator[Repair]:
             if is_visible and re.search(rf"\b{re.escape(starts[0].key)}$", name):
                 names = [name.removesuffix(starts[0].key) + start.key for start in starts]
                 lines = [f"{each}.clear()" for each in names] if steps else [f"{name} = {starts[0].value}"]
-                yield without_retain_graph(context, Repair("reset", name, (at_end_of_turn(spot, lines),)))
+                yield without_retain_graph(context, Repair("reset", name, (splices.at_end_of_turn(spot, lines),)))
                 return
 
 
