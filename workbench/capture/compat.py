@@ -203,11 +203,12 @@ def insert_mode(mode: TorchFunctionMode) -> bool:
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
-    count = _C._len_torch_function_stack()
-    if count and _C._get_function_stack_at(count - 1) is mode:
-        _C._pop_torch_function_stack()
+    if not _C._len_torch_function_stack():
+        return False
+    if (top := _C._pop_torch_function_stack()) is mode:
         return True
-    if not count or mode not in (stack := modes()):
+    _C._push_on_torch_function_stack(top)
+    if mode not in (stack := modes()):
         return False
     _set_modes([other for other in stack if other is not mode])
     return True

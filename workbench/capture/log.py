@@ -1,6 +1,7 @@
 """The trace while it is being written."""
 
 import copy
+import struct
 import threading
 from array import array
 from collections.abc import Callable, Hashable
@@ -18,6 +19,11 @@ from workbench.trace.trace import Notes, Trace
 T = TypeVar("T", bound=Hashable)
 
 
+def packer(table: str) -> Callable[..., bytes]:
+    """Turns a row into bytes. An array takes those several times faster than it takes numbers."""
+    return struct.Struct(f"{len(COLUMNS[table])}q").pack
+
+
 class Log:
     """Rows go into flat arrays, which cost 8 bytes a number and nothing to the garbage collector."""
 
@@ -30,17 +36,18 @@ class Log:
         """Times that a finding will need, and whose detail thinning must keep."""
         self.nodes_logged: Callable[[], int] = int
         """How far that thread has got, for the others."""
-        self._time = 0
+        self.latest = 0
+        """The time of the last event."""
         self._interned: dict[Any, int] = {}
 
     def now(self) -> int:
-        time = self._time
+        time = self.latest
         made = compat.next_sequence_nr() if threading.get_ident() == self.thread else self.nodes_logged()
         if (fresh := (made + 1) << TICK_BITS) > time:
             time = fresh
         elif time & NODE_TICK < NODE_TICK - 1:
             time += 1
-        self._time = time
+        self.latest = time
         return time
 
     def intern(self, values: list[T], value: T) -> int:
@@ -52,7 +59,7 @@ class Log:
         return index
 
     def word(self, word: str) -> int:
-        return self.intern(self.notes.words, word)
+        return self._interned.get(word) or self.intern(self.notes.words, word)
 
     def layout(self, tensor: Tensor) -> int:
         key = (tensor.dtype, () if tensor.is_nested or compat.is_jit_tracing() else tensor.size(), tensor.device)

@@ -61,12 +61,13 @@ def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
 def _total(gradients: Sequence[Tensor | None]) -> float:
     total, on_devices = 0.0, []
     for gradient in gradients:
-        ordinary = (
-            type(gradient) is Tensor and gradient.dtype is _FLOAT and gradient.is_cpu and not gradient.requires_grad
-        )
-        if gradient is not None and ordinary and not gradient.is_nested and compat.storage_of(gradient):
-            total += gradient.sum().item()
-        elif (values := _values(gradient)) is not None:
+        if type(gradient) is Tensor and gradient.dtype is _FLOAT and gradient.is_cpu and not gradient.requires_grad:
+            try:
+                total += gradient.sum().item()
+                continue
+            except RuntimeError:  # a rare layout, for which asking first would cost every gradient more than this
+                pass
+        if (values := _values(gradient)) is not None:
             if values.is_cuda and torch.cuda.is_current_stream_capturing():
                 return 0.0
             part = values.detach().sum(dtype=_FLOAT if values.element_size() < 4 else None)
@@ -74,9 +75,9 @@ def _total(gradients: Sequence[Tensor | None]) -> float:
                 total += part.item()
             else:
                 on_devices.append(part)
-    return total + (
-        torch.stack([part.to(on_devices[0].device) for part in on_devices]).sum().item() if on_devices else 0
-    )
+    if on_devices:
+        total += torch.stack([part.to(on_devices[0].device) for part in on_devices]).sum().item()
+    return total
 
 
 class NodeWatch:

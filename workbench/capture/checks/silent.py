@@ -126,8 +126,6 @@ class SilentWrites:
 
     def after_step(self, stepped: list[tuple[Tensor, bool]], time: int, site: int, name: str) -> None:
         """An optimizer has written to these parameters, each with or without moving its version."""
-        if not self.unchecked_saves and all(versioned for _, versioned in stepped):
-            return
         self.index()
         for tensor, versioned in stepped:
             shared: dict[Geometry, Watch] = {}

@@ -1,5 +1,6 @@
 """What the recorder does around each run of the autograd engine."""
 
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -12,10 +13,12 @@ from workbench.capture.events.gradients import Gradients
 from workbench.capture.events.running import Running
 from workbench.capture.live.nodes import Leaf
 from workbench.capture.live.saves import is_freed
+from workbench.capture.log import packer
 from workbench.capture.state import State
 from workbench.trace.tables import FIRST_TIME, NEVER, NONE, nodes_before
 
 _FIRST_NODES, _READ_EVERY = 200, 32
+_backward = packer("backwards")
 
 
 class Backwards:
@@ -42,19 +45,18 @@ class Backwards:
         count = state.log.notes.backward_count
         is_early = count < 2 or nodes_before(time) - nodes_before(state.log.notes.start) < _FIRST_NODES
         walk = state.nodes.walk(roots, whole=True, with_saves=retained or is_early or not count % _READ_EVERY)
-        inputs = list(inputs) or None
-        reach = reach_of(time, walk, inputs and _nodes_of(inputs, walk.held_leaves))
+        reach = reach_of(time, walk, _nodes_of(inputs, walk.held_leaves) if inputs else None)
         outer = self.current if self.current and compat.inside_backward() else None
         run = Running(place, roots, bool(retained), bool(differentiable), reach, list(walk.held_leaves), outer)
-        if not retained:  # afterwards there is no telling who freed these
+        if walk.strangers and not retained:  # afterwards there is no telling who freed these
             run.freed_before = {walk.ids[node] for node in walk.strangers if is_freed(node)}
         if state.weights.unnamed and count >= self._name_at:
             state.weights.name(state.scopes(place, frame))
             self._name_at = 2 * count + 1
         versions = state.weights.versions
-        for leaf in walk.held_leaves:
-            if leaf.weight != NONE and leaf.tensor._version != versions[leaf.weight]:
-                state.weights.check_version(leaf.weight, leaf.tensor._version, place.site)
+        for _, tensor, weight in walk.held_leaves:
+            if weight != NONE and tensor._version != versions[weight]:
+                state.weights.check_version(weight, tensor._version, place.site)
         if state.probes.expressions:
             state.probes.sample(place, frame)
         if state.silent.watched:
@@ -71,9 +73,10 @@ class Backwards:
         state.opaque_sites.pop()
         ran = list(reach.runs.values())
         if error is None:
-            self._conflicts.keep(run.silent, reach)
-            if any(change.since >= 0 for conflict in run.silent for change in conflict.changes):
-                state.lines.renew()
+            if run.silent:
+                self._conflicts.keep(run.silent, reach)
+                if any(change.since >= 0 for conflict in run.silent for change in conflict.changes):
+                    state.lines.renew()
             if result:
                 state.frontier.add(result)
             self.gradients.after(run, result, frame)
@@ -92,11 +95,10 @@ class Backwards:
         oldest = min(filter(FIRST_TIME.__le__, reach.runs.values()), default=NEVER)
         root = reach.walk.ids[run.roots[0]] if run.roots else 0
         flags = (run.retained, run.differentiable, error is not None)
-        state.log.rows["backwards"].extend(
-            (reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags)
-        )
+        row = _backward(reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags)
+        state.log.rows["backwards"].frombytes(row)
         notes.backward_count += 1
-        state.nodes_at_backward = state.log.now()
+        state.nodes_at_backward = state.log.latest
 
     def _explain(self, run: Running, frame: FrameType, error: BaseException) -> list[int]:
         """Log the conflicts behind a failure, and return the nodes that had run by then."""
@@ -125,6 +127,6 @@ def _node(value: Any) -> Node | None:
     return value.grad_fn if isinstance(value, Tensor) else value.node
 
 
-def _nodes_of(inputs: list[Any], held_leaves: list[Leaf]) -> list[Node]:
-    accumulators = {id(leaf.tensor): leaf.accumulator for leaf in held_leaves}
+def _nodes_of(inputs: Sequence[Any], held_leaves: list[Leaf]) -> list[Node]:
+    accumulators = {id(tensor): accumulator for accumulator, tensor, _ in held_leaves}
     return [node for value in inputs if (node := _node(value) or accumulators.get(id(value))) is not None]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from workbench.capture import compat
-from workbench.capture.live.frontier import Survivor
 from workbench.capture.live.saves import tensors_in
+from workbench.capture.log import packer
 from workbench.capture.program.stacks import Place
 from workbench.capture.state import State
 from workbench.trace.records import Carrier, Cut
@@ -20,6 +20,7 @@ _READS_FROM_EACH_END = 4
 _MOST_CUTS = 2_000
 _FIRST_DETACHES = 64
 """How many calls that detach a graph at a known place are located, before the rest are taken to repeat them."""
+_read = packer("reads")
 
 
 class Flow:
@@ -34,27 +35,19 @@ class Flow:
         self._cut.clear()
         self.untracked_calls_left, self.detaches_left = _MOST_CUTS, _FIRST_DETACHES
 
-    def read(self, operands: list[Tensor], place: Place, frame: FrameType, time: int) -> None:
-        """A call that makes nodes is reading these tensors, of which some have outlived a backward."""
+    def read(self, operands: list[Any], place: Place, frame: FrameType, time: int) -> None:
+        """A call that makes nodes is reading these operands, of which some have outlived a backward."""
         state = self._state
         found = [(tensor, survivor) for tensor in operands if (survivor := state.frontier.survivors.get(id(tensor)))]
         if len(found) > 2 * _READS_FROM_EACH_END:
             found = found[:_READS_FROM_EACH_END] + found[-_READS_FROM_EACH_END:]
         for position, (tensor, survivor) in enumerate(found):
-            carrier = self._carrier(tensor, survivor, position, place, frame, time)
-            state.log.rows["reads"].extend((time, place.site, carrier, survivor.made, survivor.node, tensor._version))
-
-    def _carrier(
-        self, tensor: Tensor, survivor: Survivor, position: int, place: Place, frame: FrameType, time: int
-    ) -> int:
-        key = (survivor.site, place.site, position)
-        if key not in self._carriers:
-            if len(self._carriers) >= _MOST_CARRIERS:
-                return NONE
-            carriers = self._state.log.notes.carriers
-            self._carriers[key] = len(carriers)
-            carriers.append(Carrier(self._state.scopes(place, frame).holders_of(tensor), time))
-        return self._carriers[key]
+            key = (survivor.site, place.site, position)
+            if key not in self._carriers and len(self._carriers) < _MOST_CARRIERS:
+                self._carriers[key] = len(state.log.notes.carriers)
+                state.log.notes.carriers.append(Carrier(state.scopes(place, frame).holders_of(tensor), time))
+            row = _read(time, place.site, self._carriers.get(key, NONE), survivor.made, survivor.node, tensor._version)
+            state.log.rows["reads"].frombytes(row)
 
     def cut(self, tensor: Tensor, call: str, place: Place) -> None:
         """A value goes on without its graph. Once for each place is enough to know what lies behind it."""

@@ -13,12 +13,14 @@ from workbench.capture import compat
 from workbench.capture.events.roles import Role
 from workbench.capture.live.memory import Watch
 from workbench.capture.live.saves import tensors_in
+from workbench.capture.log import packer
 from workbench.capture.program.stacks import Place
 from workbench.capture.state import State
 from workbench.trace.records import Change, Route
 from workbench.trace.tables import NONE, Wrote
 
 _VIEW, _UNVERSIONED, _TRACKED = map(int, (Wrote.VIEW, Wrote.UNVERSIONED, Wrote.TRACKED))
+_write = packer("writes")
 
 
 class Target(NamedTuple):
@@ -124,8 +126,8 @@ class Writes:
             if not flags & _UNVERSIONED and not state.weights.advance(weight, tensor, before, after, time):
                 flags |= _UNVERSIONED
             state.probes.measure(compat.base_of(tensor), NONE, weight, time)
-        row = (time, time, 1, site, state.log.word(attempt.name), storage, weight, before, after, flags, made)
-        state.log.rows["writes"].extend(row)
+        row = _write(time, time, 1, site, state.log.word(attempt.name), storage, weight, before, after, flags, made)
+        state.log.rows["writes"].frombytes(row)
         state.log.notes.write_count += 1
 
     def replace_data(self, tensor: Tensor, place: Place) -> "partial[None]":

@@ -65,7 +65,7 @@ class RecordingMode(TorchFunctionMode):
             # By now the lines that detach are known, and only the value needs following.
             result = func(*args, **kwargs or {})
             try:
-                state.frontier.add_detached(result, args[0], state.log.now())
+                state.frontier.add_detached(result, args[0], state.log.latest)
             except Exception:
                 state.fault()
             return result
@@ -105,21 +105,26 @@ class RecordingMode(TorchFunctionMode):
                 self._made_several(first + made, result, place)
             if made:
                 survivors = state.frontier.survivors
-                at_risk, carried = state.silent.handed_out or saved_tensor_hooks(False), False
+                carried: list[Any] = []
+                at_risk = state.silent.handed_out or saved_tensor_hooks(False)
                 for arg in args:
                     kind = type(arg)
                     if kind is list or kind is tuple:
-                        carried = carried or not survivors.keys().isdisjoint(map(id, arg))
+                        if not survivors.keys().isdisjoint(map(id, arg)):
+                            carried += arg
                     elif id(arg) in survivors:
-                        carried = True
+                        carried.append(arg)
                     if (kind is Tensor and not arg.requires_grad and is_foreign(arg)) or kind is _ARRAY:
                         at_risk = True
-                if carried or at_risk:
-                    self._notice_operands(args, place, frame, first, bool(at_risk))
+                if carried:
+                    with compat.unobserved():
+                        self._flow.read(carried, place, frame, node_id(first))
+                if at_risk:
+                    self._guard_operands(args)
             elif self._flow.untracked_calls_left and (plain or role is Role.UNKNOWN):
                 with compat.unobserved():
                     self._flow.untracked(func, args, place)
-            if not plain:
+            if not plain and (pending or place.special or role not in _MAY_WRITE):
                 self._after(pending, func, role, args, kwargs, result, place, frame, made)
             if state.silent.exposed and home:
                 with compat.unobserved():
@@ -148,15 +153,13 @@ class RecordingMode(TorchFunctionMode):
                     state.nodes.expect(node)
                     state.frontier.young.append(weakref.ref(tensor))
 
-    def _notice_operands(self, args: Any, place: Place, frame: FrameType, first: int, at_risk: bool) -> None:
-        state = self._state
+    def _guard_operands(self, args: Any) -> None:
+        """The call may have saved what can change with no version moving."""
+        silent = self._state.silent
         with compat.unobserved():
-            operands = tensors_in(args)
-            self._flow.read(operands, place, frame, node_id(first))
-            if at_risk:
-                state.silent.unchecked_saves |= bool(saved_tensor_hooks(False))
-                if any(map(state.silent.is_exposed, operands)) or _ARRAY in map(type, args):
-                    state.silent.index()
+            silent.unchecked_saves |= bool(saved_tensor_hooks(False))
+            if any(map(silent.is_exposed, tensors_in(args))) or _ARRAY in map(type, args):
+                silent.index()
 
     def _before(self, func: Any, role: Role, args: Any, kwargs: Any, place: Place, frame: FrameType) -> Any:
         with compat.unobserved():

@@ -10,11 +10,18 @@ Function = Callable[..., Any]
 
 
 class Method:
-    """A stand-in for a method that shows the original to whoever would wrap it and keep it, as schedulers do."""
+    """A stand-in for a method that leaves the original on the class, where others compare it and wrap it."""
 
     def __init__(self, original: Function, replacement: Function) -> None:
         self._original = original
         self._replacement = replacement
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        return self._original if instance is None else MethodType(self._replacement, instance)
+
+
+class StepMethod(Method):
+    """A scheduler takes `step` from the instance, wraps it and keeps it, so it is given the original too."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         if instance is None:

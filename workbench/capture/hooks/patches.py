@@ -75,17 +75,17 @@ class Patches:
 
     def _around_backward(self, original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
-            run = self._state.guarded(self._backwards.begin, sys._getframe(), args)
+            run = self._state.guarded(self._backwards.begin, _way_into_backward(), args)
             if run is None:
                 return original(*args, **kwargs)
             inserted = compat.insert_mode(self._mode)
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                self._state.guarded(self._backwards.end, run, sys._getframe(), None, error)
+                self._state.guarded(self._backwards.end, run, _way_into_backward(), None, error)
                 raise
             else:
-                self._state.guarded(self._backwards.end, run, sys._getframe(), result, None)
+                self._state.guarded(self._backwards.end, run, _way_into_backward(), result, None)
                 return result
             finally:
                 if inserted:
@@ -158,3 +158,12 @@ class Patches:
                 compat.insert_mode(self._mode)
 
         return call
+
+
+def _way_into_backward() -> FrameType:
+    """The frame of our stand-in for `Tensor.backward`, since the three below it tell nothing. Or else the caller's."""
+    try:
+        frame = sys._getframe(4)
+    except ValueError:
+        return sys._getframe(1)
+    return frame if frame.f_globals is globals() else sys._getframe(1)

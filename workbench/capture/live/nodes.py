@@ -4,9 +4,10 @@ The forward pass only appends a site for each sequence number that it used. The 
 to run it, or while something still holds it at the end.
 """
 
+import struct
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -17,7 +18,7 @@ from workbench.capture.compat import AccumulateGrad, Node
 from workbench.capture.live.saves import saves_of
 from workbench.capture.live.unwinding import STRETCH_BITS, free_later
 from workbench.capture.live.weights import Weights
-from workbench.capture.log import Log
+from workbench.capture.log import Log, packer
 from workbench.trace.tables import (
     COLUMNS,
     DTYPES,
@@ -36,23 +37,22 @@ SAVES_PER_WALK = 4_000
 """Saves are logged for the explorer alone. Those of further nodes are read only if something goes wrong."""
 _STRETCH = TICK_BITS + STRETCH_BITS
 _STAMP = "autograd-workbench"
+_as_int, _edge, _save = struct.Struct("i").pack, packer("edges"), packer("saves")
+_NO_OPERATION = _as_int(NONE)
 _EDGES, _SAVES = int(Read.EDGES), int(Read.SAVES)  # arithmetic on flags is slow
 
 
-@dataclass(slots=True)
-class Leaf:
-    accumulator: Node
-    tensor: Tensor
-    weight: int
+Leaf = tuple[Node, Tensor, int]
+"""The node that accumulates a gradient, its tensor, and the weight that this is."""
 
 
 @dataclass(slots=True)
 class Walk:
     """The nodes below some roots. Do not keep one: it holds the graph."""
 
-    ids: dict[Node, int] = field(default_factory=dict)
-    held_leaves: list[Leaf] = field(default_factory=list)
-    strangers: list[Node] = field(default_factory=list)
+    ids: dict[Node, int]
+    held_leaves: list[Leaf]
+    strangers: list[Node]
     """Nodes made before this recording or on another thread, about whose past the log may be incomplete."""
 
 
@@ -88,14 +88,14 @@ class Nodes:
 
     def fill(self, end: int, site: int) -> None:
         """Give a site to the sequence numbers up to `end` that have none yet."""
-        self.sites.fromlist([site] * (end - self.end()))
-        self.operations.fromlist([NONE] * (len(self.sites) - len(self.operations)))
+        self.sites.frombytes(_as_int(site) * (end - self.base - len(self.sites)))
+        self.operations.frombytes(_NO_OPERATION * (len(self.sites) - len(self.operations)))
 
     def _catch_up(self) -> None:
         """Each array from its own length, since an interrupt may have come between two of them."""
         count = len(self.sites)
         if count > len(self.operations):
-            self.operations.fromlist([NONE] * (count - len(self.operations)))
+            self.operations.frombytes(_NO_OPERATION * (count - len(self.operations)))
         self._read.extend(bytes(count - len(self._read)))
         self._freed.frombytes(bytes(8 * (count - len(self._freed))))
 
@@ -157,16 +157,17 @@ class Nodes:
     def walk(self, roots: Iterable[Node], whole: bool, with_saves: bool = True) -> Walk:
         """Log the nodes below the roots that are not in the log yet. With `whole`, go on through those that are."""
         self._catch_up()
-        walk = Walk()
+        walk = Walk({}, [], [])
         ids, unread = walk.ids, []
         stack = []
         for root in roots:
             if root not in ids:
                 ids[root] = self._leaf(root, walk) if type(root) is AccumulateGrad else self.identify(root)
-                stack += [root] * (ids[root] > 0)
+                if ids[root] > 0:
+                    stack.append(root)
         # This loop runs for every node of every backward, so the common case of `identify` is spelled out in it.
         base, length, read, operations = self.base, len(self.sites), self._read, self.operations
-        operation_of, log_edge = self.operation_of, self._log.rows["edges"].append
+        operation_of, log_edge = self.operation_of, self._log.rows["edges"].frombytes
         while stack:
             node = stack.pop()
             this = ids[node]
@@ -200,8 +201,7 @@ class Nodes:
                         stack.append(below)
                     ids[below] = other
                 if new:
-                    log_edge(this)
-                    log_edge(other)
+                    log_edge(_edge(this, other))
                     if other > 0 and (this ^ other) >> (_STRETCH if this >= FIRST_TIME else STRETCH_BITS):
                         free_later(node, below)
         if with_saves:
@@ -212,8 +212,8 @@ class Nodes:
 
     def _leaf(self, accumulator: Node, walk: Walk) -> int:
         if (held := self._weights.held_leaf(accumulator)) is not None:
-            weight = self._weights.add(held)
-            walk.held_leaves.append(Leaf(accumulator, held, weight))
+            weight = self._weights.add(held, compat.storage_of(held))
+            walk.held_leaves.append((accumulator, held, weight))
             if weight != NONE:
                 return ~weight
         return next(self._temporaries)
@@ -224,7 +224,8 @@ class Nodes:
             for slot, _, tensor, _ in saves_of(node):
                 storage = compat.storage_of(tensor)
                 weight, version = self._weights.find(tensor, storage), compat.version_of(tensor)
-                log.rows["saves"].extend((this, log.word(slot), storage, weight, log.layout(tensor), version, time))
+                row = _save(this, log.word(slot), storage, weight, log.layout(tensor), version, time)
+                log.rows["saves"].frombytes(row)
 
     def table(self) -> Rows:
         self._catch_up()

@@ -48,27 +48,27 @@ class Weights:
             if found != NONE:
                 return found
         base = compat.base_of(tensor)
-        return self.add(base) if type(base) is Parameter else NONE
+        return self.add(base, compat.storage_of(base)) if type(base) is Parameter else NONE
 
     def at(self, storage: int, offset: int) -> int:
         return self._index.get((storage, offset), self._index.get((storage, 0), NONE))
 
-    def add(self, leaf: Tensor) -> int:
-        storage = compat.storage_of(leaf)
+    def add(self, leaf: Tensor, storage: int) -> int:
         key = (storage, leaf.storage_offset() if storage else 0)
-        if key not in self._index:
-            if not storage or leaf.is_nested:
-                return NONE
-            parameter = isinstance(leaf, Parameter)
-            self._plain += not parameter
-            if not parameter and self._plain > _MOST_PLAIN_LEAVES:
-                return NONE
-            version = compat.version_of(leaf)
-            self._place(len(self.versions), leaf)
-            self.versions.append(version)
-            self._log.notes.weights.append(Weight(self._log.layout(leaf), version, leaf.requires_grad, parameter))
-            self.unnamed = True
-        return self._index[key]
+        if (known := self._index.get(key)) is not None:
+            return known
+        if not storage or leaf.is_nested:
+            return NONE
+        parameter = isinstance(leaf, Parameter)
+        self._plain += not parameter
+        if not parameter and self._plain > _MOST_PLAIN_LEAVES:
+            return NONE
+        weight, version = len(self.versions), compat.version_of(leaf)
+        self._place(weight, leaf)
+        self.versions.append(version)
+        self._log.notes.weights.append(Weight(self._log.layout(leaf), version, leaf.requires_grad, parameter))
+        self.unnamed = True
+        return weight
 
     def _place(self, weight: int, tensor: Tensor) -> None:
         storage = compat.storage_of(tensor)
@@ -109,7 +109,7 @@ class Weights:
         for optimizer in scopes.names.optimizers:
             for group in vars(optimizer).get("param_groups", ()):
                 for leaf in group["params"]:
-                    if (weight := self.add(leaf)) != NONE:
+                    if (weight := self.add(leaf, compat.storage_of(leaf))) != NONE:
                         records[weight].optimizer = id(optimizer)
                         records[weight].trainable = leaf.requires_grad
         for holder, tensor in sorted(scopes.names.tensors, key=lambda pair: not is_module_member(pair[0])):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
-from workbench.capture.log import Log
+from workbench.capture.log import Log, packer
 from workbench.capture.program.bytecode import Span
 from workbench.capture.program.names import local_values
 from workbench.capture.program.stacks import Call, Place, Stacks
@@ -18,6 +18,7 @@ from workbench.trace.records import Loop, Site
 
 _COUNTED = re.compile(r"\bfor\s+\(?(\w+)\b[^:]*?\bin\s.*\b(?:t?range|enumerate|count)\(")
 _LOOPS_IN_C = re.compile(r"(?:\w+\.)?(?:sum|max|min|prod|reduce|sorted|list|tuple|dict|any|all|print|next)\(|.*\bmap\(")
+_turn = packer("turns")
 
 
 class LiveLoop:
@@ -143,7 +144,7 @@ class Loops:
 
     def _begin(self, loop: LiveLoop, first: bool, place: Place, frame: FrameType, time: int = 0) -> None:
         time = time or self.begins_at or self._log.now()
-        self._log.rows["turns"].extend((time, loop.id, loop.turns, first))
+        self._log.rows["turns"].frombytes(_turn(time, loop.id, loop.turns, first))
         loop.turns += 1
         loop.turn = 0 if first else loop.turn + 1
         if not loop.in_module:

@@ -140,8 +140,9 @@ class Stacks:
             current = current.f_back
         kept = place.call.depth + 1 if place else 0
         for current in reversed(unknown):
-            callees = place.callees if place else self._roots
-            call = callees[key] if (key := id(current.f_code)) in callees else self._first_call(place, current)
+            call = (place.callees if place else self._roots).get(id(current.f_code))
+            if call is None:
+                call = self._call(place, current)
             found: Any = current.f_trace
             if found is None:
                 if mark:
@@ -157,13 +158,7 @@ class Stacks:
         place = None
         while entry is not None:
             if entry.tb_frame.f_code is not self.stop and entry.tb_frame.f_code.co_name != STAND_IN:
-                callees = place.callees if place else self._roots
-                call = (
-                    callees[key]
-                    if (key := id(entry.tb_frame.f_code)) in callees
-                    else self._first_call(place, entry.tb_frame)
-                )
-                place = call.place(entry.tb_lasti)
+                place = self._call(place, entry.tb_frame).place(entry.tb_lasti)
             entry = entry.tb_next
         return place
 
@@ -179,12 +174,13 @@ class Stacks:
             frame.f_trace = call if type(found) is Call else _MarkOverTracer(call, found)
         return type(found) is Call and found.stacks is self
 
-    def _first_call(self, caller: Place | None, frame: FrameType) -> Call:
-        code = frame.f_code
-        if id(code) not in self._known:
-            self._known[id(code)] = Bytecode(code), origin_of(frame, self.find_cell)
-        call = (caller.callees if caller else self._roots)[id(code)] = Call(self, caller, *self._known[id(code)])
-        return call
+    def _call(self, caller: Place | None, frame: FrameType) -> Call:
+        key, callees = id(frame.f_code), caller.callees if caller else self._roots
+        if key not in self._known:
+            self._known[key] = Bytecode(frame.f_code), origin_of(frame, self.find_cell)
+        if key not in callees:
+            callees[key] = Call(self, caller, *self._known[key])
+        return callees[key]
 
     def unmark(self, frame: FrameType | None) -> None:
         while frame is not None:
