@@ -94,7 +94,9 @@ def long_run(count):
 def bytes_per_operation():
     import workloads
 
-    loop = workloads.scalar()
+    loop = workloads.scalar(catchments=8)
+    with workbench.record():
+        workloads.scalar(days=2, catchments=1)()
     with workbench.record() as recording:
         tracemalloc.start()
         loop()

@@ -6,6 +6,7 @@ import statistics
 import workloads
 from kernel import kernel, machine
 
+ROUNDS = {"transformer": 20, "convnet": 40, "distilgpt2": 6, "lstm": 40, "scalar": 3}
 CELLS = {
     "plain": "loop(); wait()",
     "gradcheck": "%%gradcheck --report report\nloop(); wait()",
@@ -19,13 +20,18 @@ def set_up(name, device):
 
 
 def times(name, device, rounds):
-    """The first round pays for imports and caches, and is left out. The order rotates, so that no variant is always last."""
+    """The first round pays for imports and caches, and is left out.
+
+    A shared machine changes speed from second to second, so the plain run is in the middle, next to both of the others.
+    """
     seconds = {variant: [] for variant in CELLS}
+    order = ["gradcheck", "plain", "anomaly"]
     with kernel() as running:
-        for turn in range(rounds + 1):
-            for variant in [*CELLS, *CELLS][turn % 3 : turn % 3 + 3]:
+        for _ in range(rounds + 1):
+            for variant in order:
                 running.run(set_up(name, device))
                 seconds[variant].append(running.run(CELLS[variant]))
+            order.reverse()
         assert running.value("(report.findings, report._answer.errors)") == "((), [])", "the recording was not sound"
     return {variant: values[1:] for variant, values in seconds.items()}
 
@@ -42,27 +48,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, help="the default depends on the loop")
     arguments = parser.parse_args()
     print(
         machine(),
         "",
-        "| loop | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory |",
-        "|---" * 6 + "|",
+        "| loop | rounds | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory |",
+        "|---" * 7 + "|",
         sep="\n",
     )
     for name in arguments.workloads:
-        seconds = times(name, arguments.device, arguments.rounds)
+        rounds = arguments.rounds or ROUNDS[name]
+        seconds = times(name, arguments.device, rounds)
         ours, anomaly = (
             [a / b for a, b in zip(seconds[v], seconds["plain"], strict=True)] for v in ("gradcheck", "anomaly")
         )
         low, middle, high = statistics.quantiles(ours, method="inclusive")
         memory = peak_memory(name, arguments.device, "gradcheck") / peak_memory(name, arguments.device, "plain")
         plain = statistics.median(seconds["plain"])
-        print(
-            f"| {name} | {plain:.2f} s | {middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f} |",
-            flush=True,
-        )
+        figures = f"{middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f}"
+        print(f"| {name} | {rounds} | {plain:.2f} s | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,12 +17,11 @@ from workbench.capture.hooks.patches import Patches
 from workbench.capture.program.names import local_values
 from workbench.capture.program.sources import CellFinder
 from workbench.capture.state import State
+from workbench.capture.upkeep import Upkeep
 from workbench.options import Options
 from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
 from workbench.trace.trace import Notes, Trace
-
-_NODES_BETWEEN_WALKS = 8_192
 
 
 class Position(NamedTuple):
@@ -43,9 +42,9 @@ class Recorder:
         self._state = state = State()
         self._flow = Flow(state)
         self._backwards = Backwards(state)
-        self._mode = RecordingMode(state, Writes(state), self._flow, self._tidy)
+        self._upkeep = Upkeep(state)
+        self._mode = RecordingMode(state, Writes(state), self._flow, self._upkeep)
         self._patches: Patches | None = None
-        self._thin_at = self._walked_until = 0
 
     @property
     def reusable(self) -> bool:
@@ -94,10 +93,8 @@ class Recorder:
         state.namespaces, state.watch_nodes = [namespace], options.nan
         state.probes.restart()
         state.probes.add(options.watch, options.values)
-        for part in (state, self._flow, self._backwards):
+        for part in (state, self._flow, self._backwards, self._upkeep):
             part.restart()
-        self._thin_at = max(thinning.THIN_AT, 2 * state.log.nbytes())
-        self._walked_until = state.nodes.end()
         self._patches = Patches(state, self._mode, self._backwards)
         Recorder.running, state.active = self, True
         try:
@@ -161,19 +158,6 @@ class Recorder:
     def _raised_at(self, error: BaseException) -> int:
         place = self._state.stacks.locate_traceback(error.__traceback__)
         return self._state.loops.site(place) if place else NONE
-
-    def _tidy(self) -> None:
-        state = self._state
-        state.frontier.sweep()
-        if state.nodes.end() - self._walked_until > _NODES_BETWEEN_WALKS:
-            # A graph that is dropped before any backward has walked it must be safe to free too: see `unwinding`.
-            is_first, self._walked_until = self.progress()[0] < 2 * _NODES_BETWEEN_WALKS, state.nodes.end()
-            with compat.unobserved():
-                state.nodes.walk(state.frontier.roots(), whole=False, with_saves=is_first)
-        if state.log.nbytes() + state.nodes.nbytes() > self._thin_at and not state.opaque_sites:
-            with compat.unobserved():
-                thinning.thin(state, ongoing=True)
-            self._thin_at = min(max(thinning.THIN_AT, 2 * state.log.nbytes()), thinning.LIMIT)
 
 
 def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int, gaps: int) -> None:

@@ -57,8 +57,7 @@ class Versions:
 
     def weight_at(self, weight: int, times: Rows) -> Ints:
         """A weight's version just before each time; -1 inside a run of writes that thinning has merged."""
-        low, high = self._owners.searchsorted((~weight, ~weight + 1))
-        writes = self._writes[low:high]
+        writes = self._writes_to(~weight)
         first = writes["before"].min() if len(writes) else self._notes.weights[weight].first_version
         done = writes["last"].searchsorted(times)
         versions = np.concatenate([[first], np.maximum.accumulate(writes["after"])])[done]
@@ -68,18 +67,35 @@ class Versions:
     def latest(self, save: int) -> int:
         """The last version that a saved tensor was seen at while it was needed."""
         row = self.saves[save]
-        low, high = self._owners.searchsorted((self._save_owners[save], self._save_owners[save] + 1))
-        writes = self._writes[low:high]
+        writes = self._writes_to(self._save_owners[save])
         end = self.freed[save] if row["weight"] != NONE else min(self.freed[save], self.alive_until[save])
         later = writes["after"][(writes["last"] > row["time"]) & (writes["time"] < end)]
         return int(later.max(initial=row["version"]))
 
     @cached_property
     def weights_saved_by(self) -> dict[int, dict[int, int]]:
+        """For each node, the version that it saved of each weight that is written to later.
+
+        Weights that move in step fall behind by the same amount, so the first stands for them all, in its own versions.
+        """
+        leaders: dict[bytes, tuple[int, int]] = {}
+        stand_ins: dict[int, tuple[int, int]] = {}
+        weights, first_saves = np.unique(self.saves["weight"], return_index=True)
+        for weight, since in zip(weights.tolist(), self.saves["time"][first_saves].tolist(), strict=True):
+            writes = self._writes_to(~weight)
+            if weight != NONE and len(writes := writes[writes["last"] > since]):
+                first = int(writes["before"].min())
+                history = np.stack([writes["time"], writes["last"], writes["after"] - first]).tobytes()
+                leader, its_first = leaders.setdefault(history, (weight, first))
+                stand_ins[weight] = leader, its_first - first
         found: dict[int, dict[int, int]] = {}
-        mask = self.saves["weight"] != NONE
-        for (node, weight), version in zip(
-            self.saves[mask][["time", "weight"]].tolist(), self.saved[mask].tolist(), strict=True
-        ):
-            found.setdefault(node, {})[weight] = version
+        for (node, weight), version in zip(self.saves[["time", "weight"]].tolist(), self.saved.tolist(), strict=True):
+            if weight in stand_ins:
+                leader, shift = stand_ins[weight]
+                saved = found.setdefault(node, {})
+                saved[leader] = min(version + shift, saved.get(leader, NEVER))
         return found
+
+    def _writes_to(self, owner: int) -> Rows:
+        low, high = self._owners.searchsorted((owner, owner + 1))
+        return self._writes[low:high]

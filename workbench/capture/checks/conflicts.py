@@ -83,7 +83,7 @@ class Conflicts:
             if this in freed_before or self._nodes.freed_by(this):
                 if type(node) is CopySlices or is_freed(node):
                     found.append(Conflict("freed", reach.time, this))
-            else:
+            elif compat.saved_slots(node):
                 found += self._stale(node, this, reach, scopes)
         return found + list(self._hidden_stale(reach, scopes, "" if found else "checkpoint"))
 

@@ -27,13 +27,14 @@ from workbench.capture.live.memory import is_foreign
 from workbench.capture.live.saves import tensors_in
 from workbench.capture.program.stacks import Place, stand_in_for
 from workbench.capture.state import State
+from workbench.capture.upkeep import Upkeep
 from workbench.trace.tables import NONE, node_id, nodes_before
 
 _QUIET, _GRAD, _PURE, _DETACH = Role.QUIET, Role.GRAD, Role.PURE, Role.DETACH
 _ARRAY = np.ndarray
 _MAY_WRITE = {Role.PURE, Role.UNKNOWN, Role.WRITE, Role.UNVERSIONED_WRITE, Role.NORM}
 _CUTS = {Role.DETACH: "detach", Role.DATA: ".data", Role.NUMBER: ".item()"}
-_CALLS_BETWEEN_TIDYING = 2_048
+_CALLS_BETWEEN_UPKEEP = 2_048
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -42,14 +43,14 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class RecordingMode(TorchFunctionMode):
-    def __init__(self, state: State, writes: Writes, flow: Flow, tidy: Callable[[], None]) -> None:
+    def __init__(self, state: State, writes: Writes, flow: Flow, upkeep: Upkeep) -> None:
         super().__init__()
         self._state = state
         self._writes = writes
         self._flow = flow
-        self._tidy = tidy
+        self._upkeep = upkeep
         self._roles = Roles()
-        self._countdown = _CALLS_BETWEEN_TIDYING
+        self._countdown = _CALLS_BETWEEN_UPKEEP
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         role = self._roles[func]
@@ -131,8 +132,8 @@ class RecordingMode(TorchFunctionMode):
                     state.lines.update(frame, place.site)
             self._countdown -= 1
             if self._countdown <= 0 and home:
-                self._countdown = _CALLS_BETWEEN_TIDYING
-                self._tidy()
+                self._countdown = _CALLS_BETWEEN_UPKEEP
+                self._upkeep()
         except Exception:
             state.fault()
         return result
