@@ -74,3 +74,10 @@ with workbench.record():
     del y
 """
     assert python(tmp_path, "-c", program).returncode == 0
+
+
+@pytest.mark.parametrize(("line", "thinned"), [("y = y + 1", False), ("y = w + 1", True)])
+def test_graphs_without_a_backward_are_thinned_unless_they_are_one_that_still_grows(monkeypatch, line, thinned):
+    monkeypatch.setattr(thinning, "THIN_AT", 1 << 20)
+    report = recorded(f"y = w = torch.ones((), requires_grad=True)\nfor _ in range(20_000):\n    {line}")
+    assert report._explanation.run.notes.thinned == thinned

@@ -1,6 +1,7 @@
 """Watching changes nothing, on the stacks that people really use."""
 
 import bdb
+import contextlib
 import gc
 import io
 import pdb
@@ -246,3 +247,12 @@ def test_each_recording_within_another_gets_its_findings_and_options():
     assert {tuple((f.kind, f.saved.line) for f in report.findings) for report in reports} == {
         (("silent", 3), ("nan", 2))
     }
+
+
+def test_a_recording_that_outlives_the_one_around_it_says_so():
+    with contextlib.ExitStack() as later:
+        with workbench.record() as outer:
+            inner = later.enter_context(workbench.record())
+        torch.ones(1, requires_grad=True).exp().backward()
+    assert "was not seen" in str(inner.report)
+    assert "was not seen" not in str(outer.report)

@@ -222,3 +222,11 @@ def test_a_gradient_that_was_nan_before_the_recording_is_not_blamed_on_it():
 
 def test_a_replay_buffer_that_is_still_filling_is_a_leak():
     assert only_finding(LOOP.format("__import__('collections').deque(maxlen=1000)", "kept")).kind == "leak"
+
+
+def test_a_scaled_loss_is_not_checked_for_nan_and_the_report_says_so():
+    source = "w = nn.Parameter(torch.zeros(()))\ntorch.amp.GradScaler('cpu', enabled={}).scale(w.sqrt()).backward()"
+    assert only_finding(source.format(False)).kind == "nan"
+    report = recorded(source.format(True))
+    assert not report.findings
+    assert "not checked for NaN" in str(report)

@@ -54,6 +54,24 @@ def test_a_stored_graph_ages_and_falls_behind():
     assert (column, phase) == (7, "step")
 
 
+def test_a_graph_is_as_far_behind_as_the_weight_that_moved_most():
+    scope = namespace()
+    source = """
+        a, b, c = (nn.Parameter(torch.ones(1)) for _ in range(3))
+        with torch.no_grad():
+            b.mul_(1).mul_(1)
+        together, alone = torch.optim.SGD([a, b], lr=0.1), torch.optim.SGD([c], lr=0.1)
+        kept, then, behind = (a * b * c).sum(), [w._version for w in (a, b, c)], []
+        for step in range(6):
+            (a * b * c).sum().backward()
+            for optimizer in [together] if step < 2 else [alone]:
+                optimizer.step()
+            behind.append(max(w._version - version for w, version in zip((a, b, c), then)))
+    """
+    scene = recorded(source, scope, watch="kept")._explanation.scene().overview()
+    assert per_iteration(scene, scene["carried"][0]["behind"]) == scope["behind"] == [1, 2, 2, 2, 3, 4]
+
+
 def test_values_are_measured_on_request():
     source = "w = nn.Parameter(torch.ones(4))\nopt = torch.optim.SGD([w], lr=0.1)\n"
     source += "for _ in range(3):\n opt.zero_grad()\n w.sum().backward()\n opt.step()"

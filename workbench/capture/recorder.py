@@ -128,6 +128,8 @@ class Recorder:
         trace = state.log.freeze(state.nodes.table())
         if since:
             _narrow(trace.notes, *since)
+            if Recorder.running is not self:
+                trace.notes.gaps.append(Gap("outlived"))
         return trace
 
     def _take_stock(self, error: BaseException | None, variables: Mapping[str, Any]) -> None:
@@ -162,7 +164,7 @@ class Recorder:
 
 def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int, gaps: int) -> None:
     notes.start = start
-    notes.gaps = [gap for index, gap in enumerate(notes.gaps) if index >= gaps or gap.reason == "fault"]
+    notes.gaps = [gap for index, gap in enumerate(notes.gaps) if index >= gaps or gap.reason in ("fault", "scaled")]
     notes.node_count -= nodes
     notes.write_count -= writes
     notes.backward_count -= backwards

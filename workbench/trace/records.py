@@ -190,6 +190,6 @@ class Cut(Struct, frozen=True):
 class Gap(Struct, frozen=True):
     """Something that the recorder could not see, or let go of."""
 
-    reason: Literal["fault", "limit", "compiled", "unexplained", "watch"]
+    reason: Literal["fault", "limit", "compiled", "unexplained", "watch", "scaled", "outlived"]
     detail: str = ""
     site: SiteId = -1

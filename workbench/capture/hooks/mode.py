@@ -28,6 +28,7 @@ from workbench.capture.live.saves import tensors_in
 from workbench.capture.program.stacks import Place, stand_in_for
 from workbench.capture.state import State
 from workbench.capture.upkeep import Upkeep
+from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, node_id, nodes_before
 
 _QUIET, _GRAD, _PURE, _DETACH = Role.QUIET, Role.GRAD, Role.PURE, Role.DETACH
@@ -207,6 +208,7 @@ class RecordingMode(TorchFunctionMode):
             state.frontier.young.append(weakref.ref(result))  # it gets its node if `forward` returns it
         if place.caller_of(*compat.LOSS_SCALING):
             state.loss_is_scaled = True
+            state.log.gap(Gap("scaled"))
         elif place.caller_of(*compat.CHECKPOINT) and state.at_home() and not named_targets(role, args, kwargs):
             state.silent.unchecked_saves = True
             if role is Role.NORM and kwargs.get("training", kwargs.get("use_input_stats")):

@@ -43,6 +43,12 @@ def notes(phrases: Phrases) -> list[str]:
             )
         elif gap.reason == "watch":
             found.append(f"The watched {quoted(gap.detail)} never was a tensor.")
+        elif gap.reason == "scaled":
+            found.append(
+                "Gradients were not checked for NaN once a GradScaler had scaled the loss: it overflows on purpose."
+            )
+        elif gap.reason == "outlived":
+            found.append("This recording began inside another that ended first. What ran after that was not seen.")
     if run.notes.repeated_conflicts:
         found.append(f"The same conflicts came up in {count(run.notes.repeated_conflicts, 'further backward')}.")
     return found
