@@ -6,6 +6,7 @@ from workbench.diagnose import diagnose
 from workbench.errors import WorkbenchError
 from workbench.graph.run import Run
 from workbench.render import wording
+from workbench.render.card import plain
 from workbench.repair import find_repairs
 from workbench.syntax.code import Program
 from workbench.trace.trace import Trace
@@ -43,7 +44,8 @@ class Explanation:
             raise WorkbenchError(f"There is no finding {finding}: the report has {len(self.faults)}.")
         if not 0 <= repair < len(self.repairs[finding]):
             raise WorkbenchError(f"There is no repair {repair}: the finding has {len(self.repairs[finding])}.")
-        return plan_for(self.run, self.origin, self.faults[finding], self.repairs[finding][repair])
+        headline = plain(self.answer.cards[finding].headline)
+        return plan_for(self.run, self.origin, self.faults[finding], headline, self.repairs[finding][repair])
 
     def scene(self, most_columns: int = 400) -> "Scene":
         from workbench.render.scene import Scene  # the text report does without networkx

@@ -1,9 +1,14 @@
 """`pytest --explain-autograd`. Pytest loads this in every run, so it imports nothing of the workbench until asked."""
 
 import sys
+import warnings
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from workbench.watcher import Watcher
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,7 +41,6 @@ class _Explainer:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         from workbench.options import Options
-        from workbench.render.text import as_text
         from workbench.watcher import Watcher
 
         watcher = Watcher(Options())
@@ -44,13 +48,26 @@ class _Explainer:
         try:
             result = yield
         except BaseException as error:
-            explanation = watcher.stop(error)
-            if explanation is None:
-                item.add_report_section("call", "autograd", watcher.failure)
-            elif explanation.faults:
-                item.add_report_section("call", "autograd", as_text(explanation.answer))
+            _explain(item, watcher, error)
             raise
-        explanation = watcher.stop(None)
-        if self._strict and explanation and any(fault.kind == "silent" for fault in explanation.faults):
-            pytest.fail(as_text(explanation.answer), pytrace=False)
+        # A unittest case may have failed all the same: pytest stores its error instead of raising it.
+        kinds = _explain(item, watcher, None)
+        if self._strict and "silent" in kinds:
+            pytest.fail("Gradients were computed from a tensor that had changed.", pytrace=False)
         return result
+
+
+def _explain(item: pytest.Item, watcher: "Watcher", error: BaseException | None) -> set[str]:
+    """Add the findings to the test's report. Returns their kinds."""
+    from workbench.render.text import as_text
+
+    explanation = watcher.stop(error)
+    for failure in explanation.answer.errors if explanation else [watcher.failure]:
+        # Recorded, and not issued: under `-W error` a fault of ours would fail the test.
+        warning = warnings.WarningMessage(pytest.PytestWarning(failure), pytest.PytestWarning, str(item.path), 0)
+        details = {"warning_message": warning, "when": "runtest", "nodeid": item.nodeid, "location": None}
+        item.ihook.pytest_warning_recorded.call_historic(kwargs=details)
+    if not explanation or not explanation.faults:
+        return set()
+    item.add_report_section("call", "autograd", as_text(explanation.answer))
+    return {fault.kind for fault in explanation.faults}

@@ -230,3 +230,55 @@ def test_a_scaled_loss_is_not_checked_for_nan_and_the_report_says_so():
     report = recorded(source.format(True))
     assert not report.findings
     assert "not checked for NaN" in str(report)
+
+
+def test_a_formula_that_fails_only_after_a_step_on_nan_is_not_blamed():
+    finding = only_finding("""
+        w = nn.Parameter(torch.tensor([1.0, -1.0]))
+        opt = torch.optim.SGD([w], lr=0.1)
+        for _ in range(2):
+            z = w - w.mean()
+            share = z.sum() / (z > 0).sum()
+            (share + torch.where(z > 0, z.sqrt(), 0.0).sum()).backward()
+            opt.step()
+    """)
+    assert (finding.kind, finding.saved, finding.backward.iteration) == ("nan", None, 0)
+
+
+KEEPS_ON_CTX = """
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.kept = {kept}
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            {backward}
+
+    h = torch.ones(2, requires_grad=True) + 1
+    out = Doubled.apply(h)
+    h += 1
+    out.sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backward", "is_read"),
+    [
+        ("return g.reshape(ctx.kept.shape).to(ctx.kept.dtype)", False),
+        ("x = ctx.kept; return g + torch.zeros_like(x)", False),
+        ("x = ctx.kept; return g.reshape(x.shape) * x", True),
+    ],
+)
+def test_a_tensor_on_ctx_counts_only_if_its_values_are_read(backward, is_read):
+    assert bool(recorded(KEEPS_ON_CTX.format(kept="x", backward=backward)).findings) == is_read
+
+
+@pytest.mark.parametrize(
+    ("kept", "value"), [("x.detach().numpy()", "torch.from_numpy(ctx.kept)"), ("{0: x}", "ctx.kept[0]")]
+)
+def test_a_tensor_within_what_ctx_keeps_is_watched_and_the_container_is_not_cloned(kept, value):
+    finding = only_finding(KEEPS_ON_CTX.format(kept=kept, backward=f"return g * {value}"))
+    assert (finding.kind, finding.writes[0].code) == ("silent", "h += 1")
+    assert {edit.line for repair in finding.repairs for edit in repair.edits} == {finding.writes[0].line}

@@ -124,9 +124,11 @@ def test_an_error_of_our_own_is_shown_as_such_and_the_cell_completes(kernel):
 
 
 def test_switched_on_it_is_silent_until_there_is_a_finding(kernel):
-    kernel.run("%gradcheck on")
+    kernel.run("%gradcheck on --report latest")
     assert not kernel.run("y = torch.ones(2, requires_grad=True).exp()").of("display_data")
     assert "y = torch.ones(2, requires_grad=True).exp()" in kernel.run("y += 1\ny.sum().backward()").shown()
+    kernel.run("clean = 1")
+    assert kernel.run("len(latest.findings)").value == "1"
     kernel.run("%gradcheck off")
     assert not kernel.run(FAULT).of("display_data")
 

@@ -1,7 +1,7 @@
 import pytest
 from support.commands import python
 
-TESTS = """import sys
+TESTS = """import sys, unittest
 
 def test_stale():
     import torch
@@ -15,6 +15,10 @@ def test_silent():
     z.data += 1
     z.sum().backward()
 
+class Case(unittest.TestCase):
+    def test_in_a_case(self):
+        test_stale()
+
 def test_light():
     assert not {"torch", "numpy", "workbench.watcher"} & set(sys.modules)
 """
@@ -26,8 +30,12 @@ def run(tmp_path):
     return lambda *arguments: python(tmp_path, "-m", "pytest", "-p", "no:hypothesispytest", *arguments).stdout
 
 
+def test_a_failing_unittest_case_is_explained(run):
+    assert "y was changed after it was saved" in run("--explain-autograd", "-k", "in_a_case")
+
+
 def test_a_failing_test_is_explained(run):
-    said = run("--explain-autograd", "-k", "not light")
+    said = run("--explain-autograd", "-k", "stale or silent")
     assert "1 failed, 1 passed" in said
     assert "y was changed after it was saved" in said
     assert "capture/" not in said
@@ -37,6 +45,13 @@ def test_a_silent_finding_can_fail_a_test(run):
     said = run("--fail-on-silent-autograd", "-k", "silent")
     assert "1 failed" in said
     assert "z was changed after it was saved for backward, and PyTorch did not notice" in said
+
+
+def test_a_test_that_could_not_be_checked_passes_with_a_warning(run, tmp_path):
+    (tmp_path / "conftest.py").write_text("import workbench.explanation\nworkbench.explanation.diagnose = None")
+    said = run("--fail-on-silent-autograd", "-W", "error::pytest.PytestWarning", "-k", "silent")
+    assert "1 passed" in said
+    assert "ran into an error of its own" in said
 
 
 def test_without_the_flag_nothing_heavy_is_imported(run):

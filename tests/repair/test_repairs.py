@@ -91,3 +91,51 @@ def test_with_no_safe_edit_the_repair_is_told_in_words():
     report = run_cells([SETUP, cell]).reports[0]
     assert report.findings[0].repairs == ()
     assert "No safe edit is known" in str(report)
+
+
+NET = """class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.raw, self.cache = nn.Parameter(torch.ones(2)), None
+{}
+net, kept, average = Net(), [], 0.0
+opt = torch.optim.SGD(net.parameters(), lr=0.01)"""
+PLAIN = """
+    def forward(self):
+        return self.raw.exp()"""
+LAZY = """
+    def forward(self):
+        if self.cache is None:
+            self.cache = self.raw.exp()
+        return self.cache"""
+CACHED = """
+    @functools.cached_property
+    def w(self):
+        return self.raw.exp()
+    def forward(self):
+        return self.w"""
+TRAINING = """%%gradcheck
+for step in range(12):
+    loss = net().sum()
+    {}
+    loss.backward()
+    opt.step(); opt.zero_grad()"""
+
+
+@pytest.mark.parametrize(
+    ("methods", "line", "title"),
+    [
+        (LAZY, "pass", "each time"),
+        (CACHED, "pass", "each time"),
+        (PLAIN, "average = 0.9 * average + 0.1 * loss; loss = loss / average", "Detach"),
+        (PLAIN, "kept += list(net())", "without its graph"),
+        (PLAIN, "heapq.heappush(kept, (net().sum(), step))", "without its graph"),
+    ],
+    ids=["lazy", "cached", "average", "extended", "heap"],
+)
+def test_ways_of_keeping_a_value_are_repaired(methods, line, title):
+    cells = [f"{SETUP}\nimport functools, heapq", NET.format(methods), TRAINING.format(line)]
+    repair = run_cells(cells).findings[0].repairs[0]
+    assert title in repair.title
+    outcome = run_cells(repaired(cells, repair))
+    assert (outcome.error, outcome.findings) == (None, [])

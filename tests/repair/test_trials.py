@@ -67,3 +67,10 @@ def test_only_the_cells_that_matter_are_replayed():
     texts += ["net.crash()", "scale = 2", "torch.manual_seed(1)", "other = torch.ones(1)", "net(f())"]
     history = [Source(f"In[{n}]", text, n) for n, text in enumerate(texts)]
     assert [cell.cell for cell in cells_needed(history, failed={6}, required=())] == [0, 1, 3, 5, 7, 8, 10]
+
+
+def test_a_later_finding_is_compared_at_its_own_backward():
+    cell = "%%gradcheck\ny = w.exp()\ny.data += 1\ny.sum().backward()\nw.grad = None\nz = w.exp()\nz += 1\nz.sum().backward()"
+    report = run_cells([SETUP, cell]).reports[0]
+    assert [finding.kind for finding in report.findings] == ["stale", "silent"]
+    assert report.try_repair(finding=1).gradient_difference == 0

@@ -39,11 +39,12 @@ class Report:
         return str(self)
 
     def to_json(self, path: StrPath) -> None:
-        """Write the findings, the summary and the notes."""
+        """Write the findings, the summary, the notes, and any errors of the workbench's own."""
         content = {
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "summary": self._answer.summary,
-            "notes": [*map(plain, self._answer.notes), *self._answer.errors],
+            "notes": [*map(plain, self._answer.notes)],
+            "errors": self._answer.errors,
         }
         file.write_atomically(Path(path), json.dumps(content, indent=1).encode())
 

@@ -1,4 +1,4 @@
-"""Every private PyTorch interface that the recorder leans on. docs/limits.md names the versions it was checked on."""
+"""The private parts of PyTorch that the recorder leans on. docs/limits.md names the versions they were checked on."""
 
 import contextlib
 import functools

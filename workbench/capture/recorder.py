@@ -31,6 +31,7 @@ class Position(NamedTuple):
     nodes: int
     writes: int
     backwards: int
+    repeated_conflicts: int
     gaps: int
 
 
@@ -65,7 +66,8 @@ class Recorder:
         state.watch_nodes |= options.nan
         state.probes.add(options.watch, options.values)
         self._backwards.restart()
-        return Position(state.log.now(), self.progress()[0], notes.write_count, notes.backward_count, len(notes.gaps))
+        counts = (self.progress()[0], notes.write_count, notes.backward_count, notes.repeated_conflicts)
+        return Position(state.log.now(), *counts, len(notes.gaps))
 
     def keep_gradients(self, backward: int | None) -> None:
         """Copy the gradients of the backward with this number into `gradients`."""
@@ -162,12 +164,13 @@ class Recorder:
         return self._state.loops.site(place) if place else NONE
 
 
-def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int, gaps: int) -> None:
+def _narrow(notes: Notes, start: int, nodes: int, writes: int, backwards: int, repeated: int, gaps: int) -> None:
     notes.start = start
     notes.gaps = [gap for index, gap in enumerate(notes.gaps) if index >= gaps or gap.reason in ("fault", "scaled")]
     notes.node_count -= nodes
     notes.write_count -= writes
     notes.backward_count -= backwards
+    notes.repeated_conflicts -= repeated
     notes.conflicts = [conflict for conflict in notes.conflicts if conflict.backward >= start]
     notes.non_finite = [record for record in notes.non_finite if record.backward >= start]
     notes.refusals = [refusal for refusal in notes.refusals if refusal.time >= start]

@@ -47,14 +47,14 @@ class State:
         """The backwards and compiled calls under way, to which nodes that appear unannounced belong."""
         self.watch_nodes = False
         self.loss_is_scaled = False
-        self.nodes_at_backward = 0
+        self.last_backward = 0
         self._counted: set[tuple[int, int]] = set()
 
     def restart(self) -> None:
         self.loops.restart()
         self.lines.renew()
         self.loss_is_scaled = False
-        self.nodes_at_backward = self.log.now()
+        self.last_backward = self.log.now()
         self._counted.clear()
 
     def fault(self) -> None:
@@ -118,7 +118,7 @@ class State:
                 self.probes.sample(place, frame, time - 1)  # what is seen now is how the last turn ended
         if loop.turn in _CENSUS_TURNS and (loop.id, loop.turn) not in self._counted:
             self._counted.add((loop.id, loop.turn))
-            if nodes_before(time) - nodes_before(self.nodes_at_backward) < _LARGEST_CENSUS:
+            if nodes_before(time) - nodes_before(self.last_backward) < _LARGEST_CENSUS:
                 with compat.unobserved():
                     self.census(place, frame)
 

@@ -10,13 +10,10 @@ class Upkeep:
     def __init__(self, state: State) -> None:
         self._state = state
         self._thin_at = self._walked_until = self._backwards_then = self._walks = 0
-        self._is_building = False
-        """Whether the last stretch of nodes went into one growing graph, of which thinning could drop nothing."""
 
     def restart(self) -> None:
         self._thin_at = max(thinning.THIN_AT, 2 * self._state.log.nbytes())
         self._walked_until, self._backwards_then, self._walks = self._state.nodes.end(), 0, 0
-        self._is_building = False
 
     def __call__(self) -> None:
         state = self._state
@@ -24,15 +21,17 @@ class Upkeep:
         size = state.log.nbytes() + state.nodes.nbytes()
         with compat.unobserved():
             if state.nodes.end() - self._walked_until > _NODES_BETWEEN_WALKS:
-                self._walk()
-            if size > (thinning.LIMIT if self._is_building else self._thin_at) and not state.opaque_sites:
+                self._walk(size)
+            if size > self._thin_at and not state.opaque_sites:
                 thinning.thin(state, ongoing=True)
                 self._thin_at = min(max(thinning.THIN_AT, 2 * state.log.nbytes()), thinning.LIMIT)
 
-    def _walk(self) -> None:
+    def _walk(self, size: int) -> None:
         """A graph that is dropped before any backward has walked it must be safe to free too: see `unwinding`."""
         state, backwards = self._state, self._state.log.notes.backward_count
         alive = len(state.nodes.walk(state.frontier.roots(), whole=False, with_saves=not self._walks).ids)
-        self._is_building = backwards == self._backwards_then and 2 * alive > state.nodes.end() - self._walked_until
+        if backwards == self._backwards_then and 2 * alive > state.nodes.end() - self._walked_until:
+            # These nodes went into one growing graph, of which thinning could drop nothing.
+            self._thin_at = min(max(self._thin_at, size + thinning.THIN_AT), thinning.LIMIT)
         self._walked_until, self._backwards_then = state.nodes.end(), backwards
         self._walks += 1

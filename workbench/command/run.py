@@ -14,7 +14,6 @@ from workbench.command.ranks import own_path
 from workbench.errors import WorkbenchError
 from workbench.options import Options
 from workbench.trace.file import check_writable
-from workbench.trial.plan import Origin
 from workbench.watcher import Watcher
 
 
@@ -32,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int | str | None:
         return termination.end_with(mistake.with_traceback(None))
     process, rank = os.getpid(), launch.own_rank()
     with termination.unwinding_on_termination() if rank is not None else contextlib.nullcontext():
-        watcher.start(launch.run.__code__, namespace, Origin.of_script(sys.argv))
+        watcher.start(launch.run.__code__, namespace)
         error = launch.run(code, namespace)
         if os.getpid() != process:  # a child of the program's own fork has come all the way out
             return termination.end_with(error)

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from workbench.graph.edges import Edges
-from workbench.trace.tables import FIRST_TIME, NEVER, NONE, Ints, Rows, Wrote
+from workbench.trace.tables import FIRST_TIME, NEVER, NONE, TICK_BITS, Ints, Rows, Wrote
 from workbench.trace.trace import Trace
 
 
@@ -76,7 +76,7 @@ class Versions:
     def weights_saved_by(self) -> dict[int, dict[int, int]]:
         """For each node, the version that it saved of each weight that is written to later.
 
-        Weights that move in step fall behind by the same amount, so the first stands for them all, in its own versions.
+        Weights that always move between the same two nodes fall behind alike, so one stands for all, in its own versions.
         """
         leaders: dict[bytes, tuple[int, int]] = {}
         stand_ins: dict[int, tuple[int, int]] = {}
@@ -85,7 +85,9 @@ class Versions:
             writes = self._writes_to(~weight)
             if weight != NONE and len(writes := writes[writes["last"] > since]):
                 first = int(writes["before"].min())
-                history = np.stack([writes["time"], writes["last"], writes["after"] - first]).tobytes()
+                history = np.stack(
+                    [writes["time"] >> TICK_BITS, writes["last"] >> TICK_BITS, writes["after"] - first]
+                ).tobytes()
                 leader, its_first = leaders.setdefault(history, (weight, first))
                 stand_ins[weight] = leader, its_first - first
         found: dict[int, dict[int, int]] = {}

@@ -18,7 +18,7 @@ from workbench.watcher import Watcher
 
 class Check:
     def __init__(self, shell: Any, arguments: argparse.Namespace, recorder: Any, quiet: bool, cell: Any) -> None:
-        """A quiet check shows nothing unless it has a finding."""
+        """A quiet check shows and writes nothing unless it has a finding."""
         self._shell = shell
         self._arguments = arguments
         self.quiet = quiet
@@ -36,14 +36,14 @@ class Check:
 
         shell.showtraceback = showtraceback
 
-    def finish(self, error: BaseException | None) -> Any:
-        """Returns the recorder, for the next checked cell to go on with."""
+    def finish(self, error: BaseException | None, clear: bool) -> Any:
+        """`clear` has even a quiet check write its files. Returns the recorder, for the next checked cell."""
         vars(self._shell).pop("showtraceback", None)
         if self._their_showtraceback:
             self._shell.showtraceback = self._their_showtraceback
         try:
             if explanation := self._watcher.stop(error):
-                self._deliver(explanation)
+                self._deliver(explanation, clear)
             else:
                 print(f"%%gradcheck: {self._watcher.failure}", file=sys.stderr)
         except WorkbenchError as problem:
@@ -54,12 +54,15 @@ class Check:
             self._outputs.release()
         return self._watcher.recorder
 
-    def _deliver(self, explanation: Explanation) -> None:
+    def _deliver(self, explanation: Explanation, clear: bool) -> None:
         arguments, report = self._arguments, Report(explanation)
+        shows = not self.quiet or explanation.faults or explanation.answer.errors
+        if not shows and not clear:
+            return
         if arguments.report:
             self._shell.user_ns[arguments.report] = report
         try:
-            if not self.quiet or explanation.faults or explanation.answer.errors:
+            if shows:
                 self._outputs.show(explanation)
         finally:
             write_files(report, arguments.json, arguments.html, arguments.save)

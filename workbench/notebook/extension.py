@@ -109,7 +109,7 @@ class Extension:
             self._start(parse(magic.removeprefix("%%gradcheck")), quiet=True)
         except WorkbenchError as error:
             print(f"%%gradcheck: {error}", file=sys.stderr)
-        self._finish(SyntaxError())
+        self._finish(SyntaxError(), clear=True)
 
     def _start(self, arguments: argparse.Namespace, quiet: bool) -> None:
         from workbench.notebook.check import Check
@@ -117,10 +117,10 @@ class Extension:
         self._checked_at = len(self._cells)
         self._check = Check(self._shell, arguments, self._recorder, quiet, self._cells[-1] if self._cells else None)
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None, clear: bool = False) -> None:
         check, self._check = self._check, None
         if check:
-            self._recorder = check.finish(error)
+            self._recorder = check.finish(error, clear)
 
 
 def _parse(line: str) -> argparse.Namespace:

@@ -38,7 +38,7 @@ _BY_CAUSE: dict[str, list[Way]] = {
     "stored": [detach.detach_stored],
     "collected": [resets.reset, detach.detach_stored],
     "total": [resets.reset],
-    "reused": [detach.detach_constant, recompute.inside_the_loop],
+    "reused": [recompute.without_cache, detach.detach_constant, recompute.inside_the_loop],
     "early": [recompute.after_the_step, state.detach_state],
     "shared": [retain.share_the_graph, recompute.after_first_step],
     "broadcast": [distributed.without_broadcast, copies.clone_at_save],

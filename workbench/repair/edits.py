@@ -24,6 +24,7 @@ Action = Literal[
     "detach_logged",
     "reset",
     "recompute",
+    "no_cache",
     "move_forward",
     "move_write",
     "move_checked_write",
@@ -70,7 +71,7 @@ class Repair:
     """The parameters that it would no longer reach by this way."""
     drops_retain_graph: bool = False
     also_repairs: int = 0
-    """How many other findings of the same backward its edits take care of."""
+    """How many other findings its edits take care of."""
 
     def plus(self, splices: Iterable[Splice]) -> "Repair":
         return replace(self, splices=tuple(dict.fromkeys((*self.splices, *splices))))

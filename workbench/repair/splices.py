@@ -47,11 +47,13 @@ def with_keyword(code: Code, call: ast.Call, name: str, value: str) -> Splice:
     return Splice(code, end_of(call.func), end_of(call), f"({name}={value})")
 
 
-def indentation(code: Code, statement: ast.stmt) -> str:
-    line = code.lines[statement.lineno - 1]
+def indentation(code: Code, first: ast.stmt, last: ast.stmt | None = None) -> str:
+    """Of a statement that has its lines to itself, or of several that share them."""
+    line = code.lines[first.lineno - 1]
     indent = line[: len(line) - len(line.lstrip())]
-    rest = code.lines[end_of(statement)[0] - 1].encode()[end_of(statement)[1] :].decode()
-    if len(indent.encode()) != statement.col_offset or not re.fullmatch(r"\s*;?\s*(#.*)?", rest):
+    end_line, end_column = end_of(last or first)
+    rest = code.lines[end_line - 1].encode()[end_column:].decode()
+    if len(indent.encode()) != first.col_offset or not re.fullmatch(r"\s*;?\s*(#.*)?", rest):
         raise NoRoom
     return indent
 
@@ -86,7 +88,8 @@ def before(code: Code, statement: ast.stmt, lines: Iterable[str]) -> Splice:
 
 def after(code: Code, statement: ast.stmt, lines: Iterable[str]) -> Splice:
     position = (end_of(statement)[0] + 1, 0)
-    return Splice(code, position, position, _block(lines, indentation(code, statement)))
+    first = next(other for other in code.block(statement) if other.lineno == statement.lineno)
+    return Splice(code, position, position, _block(lines, indentation(code, first, statement)))
 
 
 def without(code: Code, statement: ast.stmt) -> Splice:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _ADDING_METHODS = {"append", "appendleft", "extend", "add", "insert", "put", "update", "setdefault"}
+_ADDING_FUNCTIONS = {"heappush", "insort"}
 
 
 def reads(node: ast.AST) -> set[str]:
@@ -102,6 +103,10 @@ def storings(statement: ast.stmt) -> Iterator[Storing]:
         assert isinstance(call, ast.Call)
         if isinstance(call.func, ast.Attribute) and call.args:
             yield Storing(call.func.value, call.args[-1], True)
+    elif isinstance(statement, ast.Expr) and called(statement.value) in _ADDING_FUNCTIONS:
+        assert isinstance(statement.value, ast.Call)
+        if len(given := statement.value.args) == 2:
+            yield Storing(given[0], given[1], True)
 
 
 def _assignments(target: ast.expr, value: ast.expr) -> Iterator[Storing]:
@@ -117,11 +122,12 @@ def is_fresh_start(value: ast.expr) -> bool:
     """Whether a value is where a total or a collection starts from: 0, [], `torch.zeros(...)` and the like."""
     if isinstance(value, (ast.List, ast.Tuple)):
         return all(map(is_fresh_start, value.elts))
-    empty = ("list", "dict", "deque", "defaultdict", "zeros", "zeros_like")
+    empty = ("dict", "deque", "defaultdict", "zeros", "zeros_like")
     return (
         isinstance(value, ast.Constant)
         or (isinstance(value, ast.Dict) and all(map(is_fresh_start, value.values)))
         or called(value) in empty
+        or (isinstance(value, ast.Call) and called(value) == "list" and not value.args)
         or (isinstance(value, ast.Call) and called(value) == "tensor" and is_fresh_start(value.args[0]))
     )
 

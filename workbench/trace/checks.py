@@ -22,6 +22,8 @@ def check(trace: Trace) -> None:
             lowest = 0 if column in _ALWAYS_KNOWN else NONE
             if ((rows[column] < lowest) | (rows[column] >= len(getattr(notes, REFERENCES[column])))).any():
                 raise ValueError(f"a {column} in {table} points at nothing")
+    if len(trace.saves) and not len(trace.nodes):
+        raise ValueError("there are saves but no nodes")
     held = [node for conflict in notes.conflicts for node in conflict.needed_by] + [cut.node for cut in notes.cuts]
     leaves = np.concatenate([trace.edges["input"], trace.backwards["root"], np.array(held, np.int64)])
     if ((leaves > TEMPORARY_LEAVES) & (~leaves >= len(notes.weights))).any():

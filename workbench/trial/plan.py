@@ -47,13 +47,14 @@ class Plan(NamedTuple):
     original: Replay
     repaired: Replay
     kind: str
+    headline: str
     has_reference: bool
 
 
-def plan_for(run: Run, origin: Origin | None, fault: Fault, repair: Repair) -> Plan:
+def plan_for(run: Run, origin: Origin | None, fault: Fault, headline: str, repair: Repair) -> Plan:
     if origin is None:
         raise WorkbenchError(
-            "There is no program to replay: a repair can be tried in the notebook or script that recorded it."
+            "There is no program to replay: try the repair in the notebook that recorded it, or call record() in the main script."
         )
     sources = run.notes.sources
     edited = repair.edited(sources)
@@ -77,6 +78,5 @@ def plan_for(run: Run, origin: Origin | None, fault: Fault, repair: Repair) -> P
     )
     # Copying what is saved gives the true gradients, unless the tensor was never saved through autograd.
     can_copy = fault.kind in ("stale", "silent") and fault.conflicts[0].route not in ("ctx", "checkpoint", "hooks")
-    return Plan(
-        original, repaired, fault.kind, can_copy and repair.action in {*KEEPS_GRADIENTS, "own_copy", "move_write"}
-    )
+    has_reference = can_copy and repair.action in {*KEEPS_GRADIENTS, "own_copy", "move_write"}
+    return Plan(original, repaired, fault.kind, headline, has_reference)

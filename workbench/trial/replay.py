@@ -26,7 +26,7 @@ from workbench.render.card import plain
 from workbench.syntax.code import Program
 from workbench.trace.trace import Trace
 from workbench.trial.plan import Replay
-from workbench.trial.verdict import Outcome
+from workbench.trial.verdict import Found, Outcome
 
 _OUR_MAGICS = re.compile(
     r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+workbench\b|%matplotlib\b|[%!](?:pip|conda)\b)", re.MULTILINE
@@ -102,8 +102,10 @@ def main(folder: Path) -> None:
     backwards = [trace.backward(fault.time) for fault in faults]
     outcome = Outcome(
         error=None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0][:200],
-        findings=[(fault.kind, plain(card.headline)) for fault, card in zip(faults, cards, strict=True)],
-        backward=next((int(row["number"]) for row in backwards if row is not None), None),
+        findings=[
+            Found(fault.kind, plain(card.headline), None if row is None else int(row["number"]))
+            for fault, card, row in zip(faults, cards, backwards, strict=True)
+        ],
         trained=[weight.name for weight in trace.notes.weights if weight.name and weight.has_gradient],
         reached=run.weight_names(run.edges.weights_below(trace.backwards["root"].tolist())),
         ungraded=[name for found in find_ungraded(run) for name in found.names],

@@ -25,11 +25,16 @@ TIME_LIMIT = 120.0
 """Seconds, for all the replays of a trial together."""
 
 
+class Found(Struct):
+    kind: str
+    headline: str
+    backward: int | None
+    """The number of the backward that it is about."""
+
+
 class Outcome(Struct):
     error: str | None
-    findings: list[tuple[str, str]]
-    backward: int | None
-    """The number of the backward that the first finding is about."""
+    findings: list[Found]
     trained: list[str]
     reached: list[str]
     ungraded: list[str]
@@ -64,27 +69,33 @@ def run_trial(plan: Plan, timeout: float, stop: Event) -> Trial:
     deadline = time.monotonic() + timeout
     try:
         before, _ = _replay(plan.original, deadline, stop)
-        if plan.kind not in (kind for kind, _ in before.findings):
+        alike = [found for found in before.findings if found.kind == plan.kind]
+        if not alike:
             return Trial("inconclusive", before.error)
-        at = before.backward if plan.has_reference else None
+        # Under another seed the same fault may come in another iteration, and so have another headline.
+        same = next((found for found in alike if found.headline == plan.headline), alike[0])
+        at = same.backward if plan.has_reference else None
         after, gradients = _replay(structs.replace(plan.repaired, gradients_at=at), deadline, stop)
-        difference = None
-        if gradients:
-            _, true = _replay(structs.replace(plan.original, gradients_at=at, copy_saves=True), deadline, stop)
-            shared = [name for name in true if name in gradients and true[name].shape == gradients[name].shape]
-            difference = max(
-                (float(np.abs(true[name] - gradients[name]).max(initial=0)) for name in shared), default=None
-            )
     except _Ended as ended:
         return ended.trial
+    difference = None
+    if gradients:
+        with contextlib.suppress(_Ended):  # the verdict stands without it
+            _, true = _replay(structs.replace(plan.original, gradients_at=at, copy_saves=True), deadline, stop)
+            difference = _largest_difference(gradients, true)
     lost = [
         name
         for name in before.reached
         if name not in after.trained and (name in before.trained or name in after.ungraded)
     ]
-    findings = tuple(headline for _, headline in after.findings)
+    findings = tuple(found.headline for found in after.findings)
     verdict = "not_repaired" if after.error or findings else "repaired"
     return Trial(verdict, after.error, findings, () if after.error else tuple(lost), difference)
+
+
+def _largest_difference(one: dict[str, Rows], other: dict[str, Rows]) -> float | None:
+    shared = [name for name in one if name in other and one[name].shape == other[name].shape]
+    return max((float(np.abs(one[name] - other[name]).max(initial=0)) for name in shared), default=None)
 
 
 def _replay(job: Replay, deadline: float, stop: Event) -> tuple[Outcome, dict[str, Rows]]:
@@ -109,7 +120,7 @@ def _replay(job: Replay, deadline: float, stop: Event) -> tuple[Outcome, dict[st
             _kill(process)
         if not (folder / "outcome.json").exists():
             said = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-            raise _Ended(Trial("inconclusive", f"the process ended with status {process.returncode}: {said[-200:]}"))
+            raise _Ended(Trial("inconclusive", f"exit status {process.returncode}: {said[-200:]}"))
         outcome = msgspec.json.decode((folder / "outcome.json").read_bytes(), type=Outcome)
         with np.load(folder / "gradients.npz") as arrays:
             return outcome, {name: arrays[f"arr_{index}"] for index, name in enumerate(outcome.gradient_names)}

@@ -16,7 +16,7 @@ from workbench.trace.records import NonFinite
 _FLOAT = torch.float32
 
 
-class Origin(NamedTuple):
+class Culprit(NamedTuple):
     node: int
     produced: str
     inputs: tuple[tuple[str, str], ...]
@@ -85,8 +85,8 @@ class NodeWatch:
 
     def __init__(self) -> None:
         self._handles: list[Any] = []
-        self._origins: list[Origin] = []
-        self._tainted: dict[Node, Origin] = {}
+        self._culprits: list[Culprit] = []
+        self._tainted: dict[Node, Culprit] = {}
 
     def attach(self, nodes: dict[Node, int]) -> None:
         for node, this in nodes.items():
@@ -104,22 +104,22 @@ class NodeWatch:
                 for gradient, (below, _) in zip(produced, node.next_functions, strict=False):
                     if gradient is not None and below is not None and not _is_finite(gradient):
                         if all(map(_is_finite, given)):
-                            self._origins.append(_describe(node, this, gradient, given))
-                            self._tainted.setdefault(below, self._origins[-1])
-                        elif origin := self._tainted.get(node) or (self._origins and self._origins[-1]):
-                            self._tainted.setdefault(below, origin)
-        except RuntimeError:  # a kind of tensor that cannot be inspected: the origin stays unknown
+                            self._culprits.append(_describe(node, this, gradient, given))
+                            self._tainted.setdefault(below, self._culprits[-1])
+                        elif culprit := self._tainted.get(node) or (self._culprits and self._culprits[-1]):
+                            self._tainted.setdefault(below, culprit)
+        except RuntimeError:  # a kind of tensor that cannot be inspected: the culprit stays unknown
             return
 
     def blame(self, leaves: list[Node], time: int, weights: tuple[int, ...]) -> NonFinite:
-        """The first origin whose values got through to one of these leaves."""
-        reached = [origin for leaf in leaves if (origin := self._tainted.get(leaf))] or self._origins
+        """The first culprit whose values got through to one of these leaves."""
+        reached = [culprit for leaf in leaves if (culprit := self._tainted.get(leaf))] or self._culprits
         if not reached:
             return NonFinite(time, weights)
-        return NonFinite(time, weights, *min(reached, key=self._origins.index))
+        return NonFinite(time, weights, *min(reached, key=self._culprits.index))
 
 
-def _describe(node: Node, this: int, gradient: Tensor, given: Sequence[Tensor | None]) -> Origin:
+def _describe(node: Node, this: int, gradient: Tensor, given: Sequence[Tensor | None]) -> Culprit:
     values = _values(gradient)
     assert values is not None
     bad = ~values.isfinite()
@@ -135,7 +135,7 @@ def _describe(node: Node, this: int, gradient: Tensor, given: Sequence[Tensor | 
         else:
             inputs.append((slot, f"between {float(operand.min()):.6g} and {float(operand.max()):.6g}"))
         forward_was_finite &= slot.startswith("result") or bool(operand.isfinite().all())
-    return Origin(this, produced, tuple(inputs), forward_was_finite)
+    return Culprit(this, produced, tuple(inputs), forward_was_finite)
 
 
 def _numbers(values: Tensor) -> str:

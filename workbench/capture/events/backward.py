@@ -98,7 +98,7 @@ class Backwards:
         row = _backward(reach.time, notes.backward_count, run.place.site, root, oldest, len(reach.runs), *flags)
         state.log.rows["backwards"].frombytes(row)
         notes.backward_count += 1
-        state.nodes_at_backward = state.log.latest
+        state.last_backward = state.log.latest
 
     def _explain(self, run: Running, frame: FrameType, error: BaseException) -> list[int]:
         """Log the conflicts behind a failure, and return the nodes that had run by then."""

@@ -31,8 +31,7 @@ class Gradients:
 
     def before(self, run: Running) -> None:
         if self._already_bad is None and self._checks_values():
-            bad = non_finite([tensor.grad for _, tensor, _ in run.leaves])
-            self._already_bad = {id(run.leaves[position][1]) for position in bad}
+            self._already_bad = {id(tensor) for _, tensor, _ in _bad(run.leaves)}
         if self._state.watch_nodes and self._checks_values():
             run.watch = (run.outer and run.outer.watch) or NodeWatch()
             run.watch.attach(run.reach.runs)
@@ -41,34 +40,44 @@ class Gradients:
         """`result` is what `autograd.grad` returns. A plain backward leaves its gradients on the leaves."""
         notes, targets = self._state.log.notes, run.reach.targets
         returned = tensors_in(result) if result else []
-        leaves = run.leaves if targets is None else [leaf for leaf in run.leaves if leaf[0] in targets]
+        leaves = run.leaves
+        if targets is not None:
+            leaves = [(node, tensor, weight) for node, tensor, weight in leaves if node in targets]
         for _, _, weight in leaves:
             if weight != NONE:
                 notes.weights[weight].has_gradient = True
         if run.outer:  # a reentrant checkpoint: its leaves are judged once the whole backward is over
-            run.outer.leaves += [leaf for leaf in leaves if leaf[1].grad is not None]
+            run.outer.leaves += [(node, tensor, weight) for node, tensor, weight in leaves if tensor.grad is not None]
         elif not self._has_told_all and self._checks_values():
-            bad = non_finite(returned or [tensor.grad for _, tensor, _ in leaves])
-            if not returned:
-                leaves = self._newly_bad([leaves[position] for position in bad]) if bad or self._already_bad else []
-            if bad and (returned or leaves):
-                self._log_non_finite(run, leaves)
+            self._check(run, leaves, returned)
         if notes.backward_count == self.copy_at:
             self._copy(run, returned, frame)
 
     def _checks_values(self) -> bool:
         return not (self._state.loss_is_scaled or compat.in_func_transform())
 
-    def _newly_bad(self, bad: list[Leaf]) -> list[Leaf]:
-        self._already_bad = (self._already_bad or set()) & {id(tensor) for _, tensor, _ in bad}
-        return [leaf for leaf in bad if id(leaf[1]) not in self._already_bad]
+    def _check(self, run: Running, leaves: list[Leaf], returned: list[Tensor]) -> None:
+        if returned:
+            if non_finite(returned):
+                self._log_non_finite(run, leaves)
+            return
+        bad = _bad(leaves)
+        if self._already_bad:
+            self._already_bad &= {id(tensor) for _, tensor, _ in bad}
+            bad = [(node, tensor, weight) for node, tensor, weight in bad if id(tensor) not in self._already_bad]
+        if bad:
+            self._log_non_finite(run, bad)
 
     def _log_non_finite(self, run: Running, leaves: list[Leaf]) -> None:
         """The first bad backward is logged, and one more if that is what it takes to see the formula."""
         state, time = self._state, run.reach.time
         weights = tuple(weight for _, _, weight in leaves if weight != NONE)
         accumulators = [accumulator for accumulator, _, _ in leaves]
-        record = run.watch.blame(accumulators, time, weights) if run.watch else NonFinite(time, weights)
+        # After a step on NaN any formula can go wrong, and tells nothing of the first.
+        is_spoilt = self._has_told and non_finite([tensor for _, tensor, _ in run.leaves])
+        record = (
+            run.watch.blame(accumulators, time, weights) if run.watch and not is_spoilt else NonFinite(time, weights)
+        )
         state.log.notes.non_finite.append(record)
         state.log.pinned.update(run.reach.walk.ids.values(), (time,))
         state.watch_nodes = run.watch is None
@@ -84,6 +93,11 @@ class Gradients:
                 found[state.log.notes.weights[weight].name] = tensor.grad
         with compat.aside():
             self.copies = {name: _as_array(gradient) for name, gradient in found.items() if name}
+
+
+def _bad(leaves: list[Leaf]) -> list[Leaf]:
+    positions = non_finite([tensor.grad for _, tensor, _ in leaves])
+    return [leaves[position] for position in positions] if positions else []
 
 
 def _as_array(tensor: Tensor) -> Any:

@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
 from workbench.capture import compat
 from workbench.capture.compat import Node
+from workbench.capture.program.functions import attributes_read
 
 _PLAIN = {Tensor, Parameter}
 _NUMBERS = {int, float, bool, type(None)}
@@ -38,8 +40,11 @@ def saves_of(node: Node) -> list[Save]:
                 found += [Save(slot, position, tensor, "hooks") for tensor in tensors_in(data)]
     if isinstance(node, compat.CustomNode):
         for name, value in vars(node).items():
-            if _backward_reads(node, name):
-                found += [Save(f"ctx.{name}", i, tensor, "ctx") for i, tensor in enumerate(tensors_in(value))]
+            if name in attributes_read(getattr(node, "_forward_cls", None)):
+                # Only a slot that is the tensor itself can be repaired by cloning what is assigned to it.
+                slot = f"ctx.{name}" if isinstance(value, Tensor) else f"ctx.{name}[…]"
+                held = tensors_in(value.base if type(value) is np.ndarray else value)
+                found += [Save(slot, position, tensor, "ctx") for position, tensor in enumerate(held)]
     return found
 
 
@@ -64,11 +69,3 @@ def tensors_in(value: Any, depth: int = 2) -> list[Tensor]:
             elif type(part) not in _NUMBERS:
                 found += tensors_in(part, depth - 1)
     return found
-
-
-def _backward_reads(node: Node, attribute: str) -> bool:
-    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
-    while hasattr(backward, "__wrapped__"):
-        backward = backward.__wrapped__  # type: ignore[union-attr]
-    code = getattr(backward, "__code__", None)
-    return code is not None and attribute in code.co_names

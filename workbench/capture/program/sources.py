@@ -23,7 +23,7 @@ CellFinder = Callable[[str], tuple[Source, int] | None]
 """Gives the notebook cell that a code object's file name stands for, and the lines that its numbering leaves out."""
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     source: Source
     line_offset: int
     user: bool
@@ -31,19 +31,19 @@ class Origin(NamedTuple):
     """Part of torch or of the workbench."""
 
 
-def origin_of(frame: FrameType, find_cell: CellFinder | None) -> Origin:
+def origin_of(frame: FrameType, find_cell: CellFinder | None) -> Provenance:
     code = frame.f_code
     name = code.co_filename
     if code.co_name in ("__torch_function__", STAND_IN):  # a mode or subclass, passing a call along
-        return Origin(Source(name), 0, user=False, internal=True)
+        return Provenance(Source(name), 0, user=False, internal=True)
     if find_cell and (cell := find_cell(name)):
-        return Origin(*cell, user=True, internal=False)
+        return Provenance(*cell, user=True, internal=False)
     internal = name.startswith((compat.TORCH_FOLDER + os.sep, OUR_FOLDER + os.sep))
     if name.startswith("<"):
         user = name in linecache.cache or (frame.f_globals.get("__name__") == "__main__" and "__" not in code.co_name)
     else:
         user = not (internal or name.startswith(_INSTALLED) or "site-packages" in name or "dist-packages" in name)
-    return Origin(read_source(name) if user else Source(name), 0, user, internal)
+    return Provenance(read_source(name) if user else Source(name), 0, user, internal)
 
 
 def read_source(name: str) -> Source:

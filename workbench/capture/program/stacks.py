@@ -16,7 +16,7 @@ from typing import Any
 from workbench.capture import compat
 from workbench.capture.log import Log
 from workbench.capture.program.bytecode import Bytecode
-from workbench.capture.program.sources import CellFinder, Origin, origin_of, read_source
+from workbench.capture.program.sources import CellFinder, Provenance, origin_of, read_source
 from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Frame
 
@@ -33,7 +33,7 @@ class Call:
 
     __slots__ = ("bytecode", "caller", "depth", "origin", "places", "stacks", "valid_for")
 
-    def __init__(self, stacks: "Stacks", caller: "Place | None", bytecode: Bytecode, origin: Origin) -> None:
+    def __init__(self, stacks: "Stacks", caller: "Place | None", bytecode: Bytecode, origin: Provenance) -> None:
         self.stacks = stacks
         self.caller = caller
         self.bytecode = bytecode
@@ -123,7 +123,7 @@ class Stacks:
         self.kept = 0
         """How many frames of the last located stack, from the outside, had been seen before."""
         self._roots: dict[int, Call] = {}
-        self._known: dict[int, tuple[Bytecode, Origin]] = {}
+        self._known: dict[int, tuple[Bytecode, Provenance]] = {}
 
     def locate(self, frame: FrameType, mark: bool = True) -> Place:
         unknown: list[FrameType] = []

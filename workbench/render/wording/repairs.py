@@ -46,6 +46,7 @@ _OFFERS: dict[Action, tuple[str, str]] = {
         "Compute {it} again from the current weights.",
         "Gradients are those of the current weights, for one more forward pass.",
     ),
+    "no_cache": ("Compute {it} each time instead of keeping it.", "Gradients are those of the current weights."),
     "move_forward": ("Compute {it} after the step.", "Gradients are those of the updated weights."),
     "move_write": (
         "Move the write so that it no longer comes between forward and backward.",

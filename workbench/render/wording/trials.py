@@ -21,8 +21,9 @@ def verdict(
     kind: str, error: str | None, findings: Sequence[str], lost: Sequence[str], difference: float | None
 ) -> str:
     if kind == "inconclusive":
-        nothing = "The trial proves nothing: the replay did not show the fault without the repair."
-        return f"{nothing} It ended in {error}" if error else nothing
+        if error:
+            return f"The trial proves nothing: a replay ended early, in {error}"
+        return "The trial proves nothing: the replay did not show the fault without the repair."
     if kind in ("timed_out", "interrupted"):
         return f"The trial {'reached its time limit' if kind == 'timed_out' else 'was stopped'}, so it proves nothing."
     lines = ["The fault is gone: the repaired replay ran to its end with no finding."] if kind == "repaired" else []

@@ -58,7 +58,6 @@ def ctx_assignments(context: Context, conflict: Conflict) -> list[tuple[Code, as
         for statement in code.in_scope(method)
         for storing in variables.storings(statement)
         if isinstance(storing.target, ast.Attribute) and storing.target.attr == conflict.slot.removeprefix("ctx.")
-        if not isinstance(storing.value, (ast.Tuple, ast.List))
     ]
 
 

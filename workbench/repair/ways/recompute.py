@@ -139,3 +139,20 @@ def _definitions(context: Context, code: Code, loop: Loop, depth: int) -> list[t
 
 def _is_model(context: Context, statement: ast.stmt) -> bool:
     return any(re.split(r"[.\[]", weight.name)[0] in variables.binds(statement) for weight in context.run.notes.weights)
+
+
+def without_cache(context: Context) -> Iterator[Repair]:
+    """A value that is computed on first use and kept, by `if ... is None:` or `cached_property`, is computed each time."""
+    carry = context.fault.carry
+    assert carry is not None
+    for spot in reversed(context.program.spots(context.run.trace.site_of(carry.producer))):
+        code, guard = spot.code, spot.code.parent[spot.statement]
+        kept = {f"{ast.unparse(storing.target)} is None" for storing in variables.storings(spot.statement)}
+        if isinstance(guard, ast.If) and ast.unparse(guard.test) in kept and guard.body == [spot.statement]:
+            if not guard.orelse:
+                yield Repair("no_cache", carry.name, (splices.swap(code, guard, code.text(spot.statement)),))
+            return
+        for decorator in getattr(spot.scope, "decorator_list", ()):
+            if variables.key(decorator) == "cached_property":
+                yield Repair("no_cache", carry.name, (splices.swap(code, decorator, "property"),))
+                return
