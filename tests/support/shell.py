@@ -1,5 +1,6 @@
 """Runs cells in an IPython shell within this process."""
 
+import atexit
 import contextlib
 import random
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ def fresh_shell():
     finally:
         shell.run_line_magic("unload_ext", "workbench")
         shell.restore_sys_module_state()
+        atexit.unregister(shell.atexit_operations)  # hundreds of these, each collecting garbage, would take minutes
         InteractiveShell.clear_instance()
 
 
