@@ -1,5 +1,6 @@
 """How time and memory grow with the size of a run. Each measurement is made in a fresh process."""
 
+import argparse
 import gc
 import resource
 import time
@@ -7,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import numpy as np
 import torch
 from kernel import kernel, machine
 from torch import nn
@@ -60,24 +62,35 @@ def attempt(program, size):
         assert "inplace" in str(error)
 
 
-def stages(program, size, repeats=3):
-    """The least seconds for the plain run, the recorded run, the diagnosis and the drawing."""
-    torch.set_num_threads(1)
-    rounds = []
-    for each in (10, *[size] * repeats):
-        gc.collect()
-        marks = [time.perf_counter()]
-        attempt(program, each)
+def stages(program, size):
+    """Seconds for the plain run, the recorded run, the diagnosis and the drawing."""
+    gc.collect()
+    marks = [time.perf_counter()]
+    attempt(program, size)
+    marks.append(time.perf_counter())
+    with workbench.record() as recording:
+        attempt(program, size)
         marks.append(time.perf_counter())
-        with workbench.record() as recording:
-            attempt(program, each)
-            marks.append(time.perf_counter())
-        marks.append(time.perf_counter())
-        recording.report._explanation.scene().overview()
-        marks.append(time.perf_counter())
-        rounds.append([marks[i + 1] - marks[i] for i in range(4)])
+    marks.append(time.perf_counter())
+    recording.report._explanation.scene().overview()
+    marks.append(time.perf_counter())
     assert bool(recording.report.findings) == (program is not retained)
-    return [min(stage) for stage in zip(*rounds[1:], strict=True)]
+    return np.diff(marks)
+
+
+def growth(program, size, rounds=5):
+    """The large run stands between ten small ones, so that both see the same changes in the machine's speed."""
+    torch.set_num_threads(1)
+    stages(program, 10)
+    factors = []
+    for _ in range(rounds):
+        seconds = [stages(program, each) for each in [size] * 5 + [10 * size] + [size] * 5]
+        factors.append(seconds.pop(5) / np.mean(seconds, axis=0))
+    return np.median(factors, axis=0)
+
+
+def long_chain(nodes):
+    return stages(chain, nodes)[1:].sum()
 
 
 def long_run(count):
@@ -110,23 +123,29 @@ def apart(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def main():
-    print(
-        machine(),
-        "\n\n| ten times the | plain | recording | diagnosis | drawing | recording / plain |\n" + "|---" * 6 + "|",
-    )
-    for program, size in ((chain, 100_000), (iterations, 1_000), (parameters, 400), (retained, 150)):
-        small, large = apart(stages, program, size), apart(stages, program, 10 * size, 2)
-        growth = " | ".join(f"{after / before:.1f}" for before, after in zip(small, large, strict=True))
-        print(
-            f"| {program.__name__}, from {size:,} | {growth} | {small[1] / small[0]:.1f} → {large[1] / large[0]:.1f} |",
-            flush=True,
-        )
+def time_growth():
+    print("| ten times the | plain | recording | diagnosis | drawing |", "|---" * 5 + "|", sep="\n")
+    for program, size in ((chain, 20_000), (iterations, 500), (parameters, 400), (retained, 100)):
+        factors = " | ".join(f"{factor:.1f}" for factor in apart(growth, program, size))
+        print(f"| {program.__name__}, from {size:,} | {factors} |", flush=True)
+    print(f"A chain of a million nodes is recorded, explained and drawn in {apart(long_chain, 1_000_000):.0f} s")
+    with kernel(load=False) as running:
+        print(f"Loading the extension after torch takes {running.run('%load_ext workbench') * 1000:.0f} ms")
+
+
+def memory_growth():
     for count in (100_000, 200_000):
         print(f"{count:,} iterations raise peak memory by {apart(long_run, count)} MiB", flush=True)
     print(f"{apart(bytes_per_operation):.0f} bytes are held for each operation of the scalar loop")
-    with kernel(load=False) as running:
-        print(f"Loading the extension after torch takes {running.run('%load_ext workbench') * 1000:.0f} ms")
+
+
+def main():
+    parts = {"time": time_growth, "memory": memory_growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parts[parser.parse_args().part]
+    print(machine(), end="\n\n")
+    part()
 
 
 if __name__ == "__main__":

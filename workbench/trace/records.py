@@ -68,7 +68,7 @@ class Layout(Struct, frozen=True):
     nbytes: Count
 
 
-class Weight(Struct):
+class Weight(Struct, gc=False):
     """A parameter, or another leaf that the program holds on to."""
 
     layout: LayoutId
@@ -81,7 +81,7 @@ class Weight(Struct):
     has_gradient: bool = False
 
 
-class Holder(Struct, frozen=True):
+class Holder(Struct, frozen=True, gc=False):
     """An expression that evaluated to a tensor, in the frame at `depth` of a stack (-1: a global)."""
 
     root: str
