@@ -112,7 +112,7 @@ def _cause(run: Run, edges: list[tuple[int, int]], loop: int, node: int, root: i
         return "reused"  # a library has cached it
     feeds_itself = store and variables.key(store.storing.target) in variables.keys_in(store.storing.value)
     if used_before and not remade and not feeds_itself and producer >= run.notes.start:
-        return "reused"  # the user's code has
+        return "reused"  # the user's code has cached it: this turn did not compute it again
     return "state" if used_before or feeds_itself or producer < run.notes.start else "early"
 
 

@@ -39,8 +39,9 @@ def saves_of(node: Node) -> list[Save]:
             else:
                 found += [Save(slot, position, tensor, "hooks") for tensor in tensors_in(data)]
     if isinstance(node, compat.CustomNode):
+        read = attributes_read(getattr(node, "_forward_cls", None))
         for name, value in vars(node).items():
-            if name in attributes_read(getattr(node, "_forward_cls", None)):
+            if name in read:
                 # Only a slot that is the tensor itself can be repaired by cloning what is assigned to it.
                 slot = f"ctx.{name}" if isinstance(value, Tensor) else f"ctx.{name}[…]"
                 held = tensors_in(value.base if type(value) is np.ndarray else value)
