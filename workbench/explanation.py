@@ -7,9 +7,10 @@ from workbench.findings.explain import explain
 from workbench.findings.kinds import KINDS
 from workbench.findings.so_far import explain_so_far
 from workbench.findings.words import plain
+from workbench.replay.origin import Origin
+from workbench.replay.summary import fault_of
 from workbench.trace.trace import Trace
-from workbench.trial.plan import Candidate, Origin, Plan, Subject, plan_for
-from workbench.trial.summary import fault_of
+from workbench.trial.plan import Candidate, Plan, Subject, plan_for
 
 
 class Explanation:

@@ -20,7 +20,7 @@ from workbench.explanation import Explanation
 from workbench.findings.summary import own_error
 from workbench.launchers import own_launch, own_rank
 from workbench.options import Options
-from workbench.trial.plan import Origin
+from workbench.replay.origin import Origin
 
 if TYPE_CHECKING:
     from workbench.capture.checkpoints import Listener

@@ -6,7 +6,7 @@ from support.commands import python
 from support.programs import recorded
 
 from workbench.capture.live.memory import can_read_values
-from workbench.trial.inside.sampling import sample
+from workbench.replay.inside.sampling import sample
 
 # Each program reaches one of the places that read values. A wrong read ends the process, so they get one of their own.
 PROGRAMS = """

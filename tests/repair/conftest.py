@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from workbench.trial.sandbox.process import Sandbox
+from workbench.replay.sandbox.process import Sandbox
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import time
 import pytest
 from support.commands import python
 
-from workbench.trial.replay import Job, announcement, replay
-from workbench.trial.sandbox.enforcement import is_enforced
-from workbench.trial.sandbox.process import Sandbox
+from workbench.replay.run import Job, announcement, replay
+from workbench.replay.sandbox.enforcement import is_enforced
+from workbench.replay.sandbox.process import Sandbox
 
 needs_landlock = pytest.mark.skipif(not is_enforced(), reason="this system has no Landlock")
 

@@ -9,9 +9,9 @@ from support.cases import read_case
 from support.shell import run_cells
 
 import workbench
+from workbench.replay.dependencies import cells_needed
+from workbench.replay.sandbox.enforcement import is_enforced
 from workbench.trace.records import Source
-from workbench.trial.dependencies import cells_needed
-from workbench.trial.sandbox.enforcement import is_enforced
 
 pytestmark = pytest.mark.usefixtures("warm_sandbox")
 

@@ -7,8 +7,8 @@ from types import FrameType, TracebackType
 from workbench.api.report import Report
 from workbench.errors import WorkbenchError
 from workbench.options import Options
+from workbench.replay.origin import Origin
 from workbench.report.text import card_as_text
-from workbench.trial.plan import Origin
 from workbench.watcher import Watcher
 
 _CARDS_IN_NOTE = 3

@@ -16,11 +16,11 @@ from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.files import write_atomically
 from workbench.findings.words import plain
+from workbench.replay.progress import ProgressLines
+from workbench.replay.run import IN_REPLAY
 from workbench.report.text import as_text
 from workbench.trace import file
 from workbench.trial.compare import TIME_LIMIT, run_trial
-from workbench.trial.progress import ProgressLines
-from workbench.trial.replay import IN_REPLAY
 from workbench.trial.verdict import Trial
 
 StrPath = str | os.PathLike[str]

@@ -13,9 +13,9 @@ from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.files import write_atomically
 from workbench.findings.summary import own_error
+from workbench.replay.progress import ProgressLines
 from workbench.trial.compare import run_trial
 from workbench.trial.plan import Candidate
-from workbench.trial.progress import ProgressLines
 from workbench.trial.verdict import Trial, Verdict
 
 

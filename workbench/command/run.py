@@ -22,8 +22,8 @@ from workbench.findings.summary import own_error
 from workbench.launchers import own_rank
 from workbench.live.announcer import Announcer
 from workbench.options import Options
+from workbench.replay.origin import Origin
 from workbench.trial.compare import TIME_LIMIT
-from workbench.trial.plan import Origin
 from workbench.watcher import Watcher
 
 

@@ -15,7 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.notebook.arguments import PARSER, Request, asks_for_help, parse
 from workbench.notebook.cell_text import with_magic_as_call
 from workbench.notebook.failures import Failures
-from workbench.trial.bindings import start_watching, stop_watching
+from workbench.replay.bindings import start_watching, stop_watching
 
 if TYPE_CHECKING:
     from workbench.capture.recorder import Recorder

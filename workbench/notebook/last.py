@@ -15,12 +15,12 @@ from workbench.notebook.arguments import Request
 from workbench.notebook.delivery import deliver, telling_failure, time_limit
 from workbench.notebook.failures import Failure
 from workbench.options import Options
+from workbench.replay.failed_cell import FailedCell, NotRepeated
+from workbench.replay.origin import Origin
 from workbench.source import variables
 from workbench.source.code import Code
 from workbench.source.imports import Imports
 from workbench.trace.records import Frame, Source
-from workbench.trial.failed_cell import FailedCell, NotRepeated
-from workbench.trial.plan import Origin
 
 _NO_FAILURE = (
     "There is no failure to explain. Run the cell that fails, and then `%gradcheck last` again; "

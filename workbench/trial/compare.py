@@ -9,13 +9,13 @@ from threading import Event
 from msgspec import structs
 
 from workbench.errors import WorkbenchError
-from workbench.trial.job import Autograd, Job, Milestone
+from workbench.replay.job import Autograd, Job, Milestone
+from workbench.replay.progress import Progress
+from workbench.replay.run import Crashed, Replay, replay_in
+from workbench.replay.sandbox.process import Sandbox, Stopped, TimedOut
+from workbench.replay.summary import summarise
 from workbench.trial.judge import Baseline, Missing, judge
 from workbench.trial.plan import Candidate, Plan
-from workbench.trial.progress import Progress
-from workbench.trial.replay import Crashed, Replay, replay_in
-from workbench.trial.sandbox.process import Sandbox, Stopped, TimedOut
-from workbench.trial.summary import summarise
 from workbench.trial.verdict import Trial, Verdict
 
 TIME_LIMIT = 120.0

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.trial.gradients import Sample, Update, Values
-from workbench.trial.replay import Replay
+from workbench.replay.gradients import Sample, Update, Values
+from workbench.replay.run import Replay
 
 _LEAST_TOLERANCE = 1e-3
 _EPSILONS = 16

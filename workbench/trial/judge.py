@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from workbench.findings.words import count, listed
+from workbench.replay.run import Replay
+from workbench.replay.summary import Found, Summary, summarise
 from workbench.trial import sentences
 from workbench.trial.difference import Comparison, Difference, compare
 from workbench.trial.plan import Candidate
-from workbench.trial.replay import Replay
-from workbench.trial.summary import Found, Summary, summarise
 from workbench.trial.verdict import Trial, Verdict
 
 _MOST_NAMES = 4

@@ -1,52 +1,22 @@
 """What a trial will replay. This is worked out before anything runs, so that it can be shown first."""
 
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
-from workbench.cells import running_shell
 from workbench.errors import WorkbenchError
 from workbench.findings.words import listed
+from workbench.replay.dependencies import cells_needed
+from workbench.replay.job import Job
+from workbench.replay.origin import Origin
+from workbench.replay.run import announcement
+from workbench.replay.summary import Fault
 from workbench.trace.records import Source
-from workbench.trial.bindings import bound_by_cells
-from workbench.trial.dependencies import cells_needed
-from workbench.trial.job import Job
-from workbench.trial.replay import announcement
-from workbench.trial.summary import Fault
 
 MOST_BACKWARDS_OF_A_FAILED_CELL = 20
 """The user may have interrupted it after hours, and a replay cannot know where."""
 _MOST_NAMED_CELLS = 12
-
-
-class Origin(NamedTuple):
-    """The program that a recording came from: the cells up to the checked one, or a script and its arguments."""
-
-    cells: Sequence[Source] = ()
-    failed: frozenset[int] = frozenset()
-    argv: Sequence[str] = ()
-    is_module: bool = False
-    folder: str | None = None
-    """The current folder when the program began, if that is known."""
-    seen_bound: Mapping[int, frozenset[str]] = {}
-    """The names that each cell was seen to assign."""
-
-    @classmethod
-    def of_cells(cls, cells: Sequence[Source], failed: set[int]) -> "Origin | None":
-        if not cells:
-            return None
-        shell = running_shell()
-        folder = getattr(shell, "starting_dir", None)
-        return cls(cells, frozenset(failed), folder=folder, seen_bound=bound_by_cells(shell))
-
-    @classmethod
-    def of_script(cls, argv: Sequence[str]) -> "Origin | None":
-        if not argv or not Path(argv[0]).is_file():
-            return None
-        script, *arguments = argv
-        return cls(argv=[str(Path(script).absolute()), *arguments])
 
 
 class Candidate(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 
 from workbench.findings.finding import Finding
+from workbench.replay.dependencies import cells_needed
+from workbench.replay.effects import Effects, effects_of
+from workbench.replay.origin import Origin
 from workbench.trace.records import Source
 from workbench.trace.tables import NONE
 from workbench.trace.trace import Trace
-from workbench.trial.dependencies import cells_needed
-from workbench.trial.effects import Effects, effects_of
-from workbench.trial.plan import Origin
 
 
 def has_spoiled_state(trace: Trace, finding: Finding) -> bool:

@@ -6,9 +6,9 @@ from contextvars import copy_context
 from functools import partial
 
 from workbench.explorer.repairs.panel import Panel, as_text
+from workbench.replay.progress import Progress
 from workbench.trial.compare import TIME_LIMIT, run_trial
 from workbench.trial.plan import Plan
-from workbench.trial.progress import Progress
 
 
 class Trying:

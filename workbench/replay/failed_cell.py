@@ -5,13 +5,13 @@ from threading import Event
 
 from workbench.capture.autograd_errors import autograd_error_behind, kind_of
 from workbench.options import Options
+from workbench.replay.dependencies import cells_needed
+from workbench.replay.job import Job
+from workbench.replay.progress import Progress
+from workbench.replay.run import Crashed, Replay, replay_in
+from workbench.replay.sandbox.process import Sandbox, TimedOut
 from workbench.trace.trace import Trace
-from workbench.trial.dependencies import cells_needed
-from workbench.trial.job import Job
 from workbench.trial.plan import MOST_BACKWARDS_OF_A_FAILED_CELL, Origin, announcement_of, with_all_cells
-from workbench.trial.progress import Progress
-from workbench.trial.replay import Crashed, Replay, replay_in
-from workbench.trial.sandbox.process import Sandbox, TimedOut
 
 _ONLY_AFTER_OTHER_CELLS = (
     "The cell did not fail after only the cells that it needs, but it did after all that have run. "

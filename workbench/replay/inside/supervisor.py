@@ -12,13 +12,11 @@ import msgspec
 
 from workbench.capture.recorder import Recorder
 from workbench.findings.words import count
-from workbench.trace import file
-from workbench.trace.trace import Trace
-from workbench.trial.gradients import Gradients
-from workbench.trial.inside.collector import Collector
-from workbench.trial.inside.engine import Engine
-from workbench.trial.inside.pauses import Pauses
-from workbench.trial.job import (
+from workbench.replay.gradients import Gradients
+from workbench.replay.inside.collector import Collector
+from workbench.replay.inside.engine import Engine
+from workbench.replay.inside.pauses import Pauses
+from workbench.replay.job import (
     ENDING_FILE,
     GRADIENTS_FILE,
     PROGRESS_FILE,
@@ -29,7 +27,9 @@ from workbench.trial.job import (
     Job,
     write_message,
 )
-from workbench.trial.summary import summarise
+from workbench.replay.summary import summarise
+from workbench.trace import file
+from workbench.trace.trace import Trace
 
 _SECONDS_BETWEEN_TICKS = 0.2
 _SECONDS_TO_FIRST_LOOK = 1.0

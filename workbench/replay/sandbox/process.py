@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import Event
 
-from workbench.trial.sandbox.scratch import ScratchFolder
+from workbench.replay.sandbox.scratch import ScratchFolder
 
 _SECONDS_BETWEEN_POLLS = 0.05
 _LONGEST_LINE = 500
@@ -59,7 +59,7 @@ class Sandbox:
         """Start a module with the folder as its argument, unless the process is still running."""
         if self._process is not None:
             return
-        command = [sys.executable, "-m", "workbench.trial.sandbox", str(self.folder), module]
+        command = [sys.executable, "-m", "workbench.replay.sandbox", str(self.folder), module]
         environment = os.environ | self._variables() | variables
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(

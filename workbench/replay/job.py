@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from workbench.replay.summary import Fault
 from workbench.trace.records import Source
-from workbench.trial.summary import Fault
 
 JOB_FILE = "job.json"
 PROGRESS_FILE = "progress.txt"

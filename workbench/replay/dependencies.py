@@ -8,8 +8,8 @@ check: if it does not show the fault, all cells run.
 from collections.abc import Collection, Mapping, Sequence
 
 from workbench.cells import find_magic
+from workbench.replay.effects import Effects, effects_of
 from workbench.trace.records import Source
-from workbench.trial.effects import Effects, effects_of
 
 
 def cells_needed(

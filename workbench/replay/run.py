@@ -10,11 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from workbench.errors import WorkbenchError
-from workbench.trace import file
-from workbench.trace.records import Source
-from workbench.trace.trace import Trace
-from workbench.trial.gradients import Gradients
-from workbench.trial.job import (
+from workbench.replay.gradients import Gradients
+from workbench.replay.job import (
     ENDING_FILE,
     GRADIENTS_FILE,
     JOB_FILE,
@@ -27,9 +24,12 @@ from workbench.trial.job import (
     read_message,
     write_message,
 )
-from workbench.trial.job import Job as Job
-from workbench.trial.sandbox.enforcement import is_enforced
-from workbench.trial.sandbox.process import Sandbox
+from workbench.replay.job import Job as Job
+from workbench.replay.sandbox.enforcement import is_enforced
+from workbench.replay.sandbox.process import Sandbox
+from workbench.trace import file
+from workbench.trace.records import Source
+from workbench.trace.trace import Trace
 
 IN_REPLAY = "AUTOGRAD_WORKBENCH_REPLAY"
 """Set in the environment of a replay."""
@@ -96,7 +96,7 @@ def replay_in(sandbox: Sandbox, job: Job, deadline: float, stop: Event, on_progr
     for name in (PROGRESS_FILE, ENDING_FILE, STATUS_FILE):
         (folder / name).unlink(missing_ok=True)
     write_message(folder / JOB_FILE, job)
-    sandbox.start("workbench.trial.inside.worker", _VARIABLES)
+    sandbox.start("workbench.replay.inside.worker", _VARIABLES)
     status = sandbox.wait(deadline, stop, until=has_exited)
     if status is None:
         status = read_message(folder / STATUS_FILE, Status).code

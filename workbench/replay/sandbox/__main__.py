@@ -1,12 +1,12 @@
-"""The start of a sandboxed process: `python -m workbench.trial.sandbox FOLDER MODULE`."""
+"""The start of a sandboxed process: `python -m workbench.replay.sandbox FOLDER MODULE`."""
 
 import runpy
 import sys
 from pathlib import Path
 
-from workbench.trial.sandbox.enforcement import forbid_writes_outside
-from workbench.trial.sandbox.redirects import Redirects
-from workbench.trial.sandbox.scratch import ScratchFolder
+from workbench.replay.sandbox.enforcement import forbid_writes_outside
+from workbench.replay.sandbox.redirects import Redirects
+from workbench.replay.sandbox.scratch import ScratchFolder
 
 
 def main(folder: Path, module: str) -> None:

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import torch
 
-from workbench.trial.job import JOB_FILE, STATUS_FILE, Job, Status, read_message, write_message
+from workbench.replay.job import JOB_FILE, STATUS_FILE, Job, Status, read_message, write_message
 
 _SECONDS_BETWEEN_POLLS = 0.02
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from workbench.replay.gradients import Gradients, Sample, Update, Values
+from workbench.replay.inside.sampling import checksum, random_state, sample
 from workbench.trace.records import Weight
 from workbench.trace.tables import NONE
-from workbench.trial.gradients import Gradients, Sample, Update, Values
-from workbench.trial.inside.sampling import checksum, random_state, sample
 
 _BACKWARDS_BEFORE_FAULT = 3
 _BACKWARDS_PAST_FAULT = 12

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.live.memory import can_read_values
-from workbench.trial.gradients import Values
+from workbench.replay.gradients import Values
 
 _MOST_VALUES = 8191
 """A prime, so that the rows of a fold do not line up with those of a weight matrix."""

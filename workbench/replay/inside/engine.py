@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from workbench.capture import compat
-from workbench.trial.inside.collector import Collector
-from workbench.trial.job import Autograd
+from workbench.replay.inside.collector import Collector
+from workbench.replay.job import Autograd
 
 _NUDGE_IN_EPSILONS = 3
 

@@ -18,11 +18,11 @@ from workbench import launch
 from workbench.capture.recorder import Recorder
 from workbench.cells import Cells, find_magic
 from workbench.options import Options
+from workbench.replay.inside.engine import Engine
+from workbench.replay.inside.forks import serve
+from workbench.replay.inside.supervisor import Supervisor
+from workbench.replay.job import CellError, Job
 from workbench.trace.records import Source
-from workbench.trial.inside.engine import Engine
-from workbench.trial.inside.forks import serve
-from workbench.trial.inside.supervisor import Supervisor
-from workbench.trial.job import CellError, Job
 
 _SKIPPED_MAGICS = re.compile(
     r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+workbench\b|%matplotlib\b|[%!](?:pip|conda)\b)", re.MULTILINE

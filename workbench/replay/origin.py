@@ -1,0 +1,37 @@
+"""The program that a recording came from, which is what a replay runs again."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from workbench.cells import running_shell
+from workbench.replay.bindings import bound_by_cells
+from workbench.trace.records import Source
+
+
+class Origin(NamedTuple):
+    """The program that a recording came from: the cells up to the checked one, or a script and its arguments."""
+
+    cells: Sequence[Source] = ()
+    failed: frozenset[int] = frozenset()
+    argv: Sequence[str] = ()
+    is_module: bool = False
+    folder: str | None = None
+    """The current folder when the program began, if that is known."""
+    seen_bound: Mapping[int, frozenset[str]] = {}
+    """The names that each cell was seen to assign."""
+
+    @classmethod
+    def of_cells(cls, cells: Sequence[Source], failed: set[int]) -> "Origin | None":
+        if not cells:
+            return None
+        shell = running_shell()
+        folder = getattr(shell, "starting_dir", None)
+        return cls(cells, frozenset(failed), folder=folder, seen_bound=bound_by_cells(shell))
+
+    @classmethod
+    def of_script(cls, argv: Sequence[str]) -> "Origin | None":
+        if not argv or not Path(argv[0]).is_file():
+            return None
+        script, *arguments = argv
+        return cls(argv=[str(Path(script).absolute()), *arguments])
