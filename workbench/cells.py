@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.trace.records import Source
@@ -23,6 +24,19 @@ class MagicLine(NamedTuple):
 def running_shell() -> Any:
     ipython = sys.modules.get("IPython")
     return None if ipython is None else ipython.get_ipython()
+
+
+def will_be_reloaded(shell: Any, path: Path) -> bool:
+    """Tell whether `%autoreload` is on for the module in this file."""
+    magics = shell.magics_manager.registry.get("AutoreloadMagics")
+    if magics is None or not magics._reloader.enabled:
+        return False
+    reloader = magics._reloader
+    files = {
+        name: getattr(sys.modules.get(name), "__file__", None) for name in (*reloader.modules, *reloader.skip_modules)
+    }
+    mentioned = {name for name, file in files.items() if file and Path(file).resolve() == path}
+    return mentioned.isdisjoint(reloader.skip_modules) and (reloader.check_all or bool(mentioned))
 
 
 def find_magic(lines: Sequence[str]) -> MagicLine | None:

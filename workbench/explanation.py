@@ -7,6 +7,7 @@ from workbench.findings.explain import explain
 from workbench.findings.kinds import KINDS
 from workbench.findings.so_far import explain_so_far
 from workbench.findings.words import plain
+from workbench.options import ReplayOptions
 from workbench.replay.origin import Origin
 from workbench.replay.summary import fault_of
 from workbench.trace.trace import Trace
@@ -19,6 +20,8 @@ class Explanation:
         self.run = Run(trace)
         self.origin = origin
         """None if there is no program to replay."""
+        self.replay_options = ReplayOptions()
+        """Those for a trial that is started from the explorer."""
         self.context = Context(self.run)
         self.answer = explain_so_far(self.context) if is_running else explain(self.context)
 
@@ -48,7 +51,7 @@ class Explanation:
         edited = chosen.edited(self.run.notes.sources)
         return Candidate(repair, plain(chosen.title), edited, chosen.keeps_gradients, chosen.stops_learning)
 
-    def plan(self, finding: int, repair: int | None) -> Plan:
+    def plan(self, finding: int, repair: int | None, options: ReplayOptions) -> Plan:
         """Return what a trial of one repair would replay. Without a repair it is of each in turn, until one holds."""
         candidates = [self.candidate(finding, 0 if repair is None else repair)]
         diagnosis = self.answer.diagnoses[finding]
@@ -62,4 +65,4 @@ class Explanation:
             needs_nan_watch=KINDS[diagnosis.kind].needs_nan_option,
             has_reference=all(each.finding.copies_give_true_gradients for each in self.answer.diagnoses),
         )
-        return plan_for(self.origin, subject, candidates)
+        return plan_for(self.origin, subject, candidates, options)

@@ -1,4 +1,4 @@
-"""The options that every way of recording shares."""
+"""The options that every way in shares: those of a recording, and those of a replay."""
 
 import argparse
 import ast
@@ -55,3 +55,37 @@ class Options:
     @classmethod
     def of(cls, arguments: argparse.Namespace) -> "Options":
         return cls(arguments.nan, tuple(arguments.watch), arguments.values)
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    """How long a replay may take, and what the user has allowed it beforehand."""
+
+    timeout: float = 120.0
+    """Seconds, for all the replays of one request together."""
+    allow_network: bool = False
+    allow_unconfined: bool = False
+    allow_other_cells: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.timeout > 0:
+            raise WorkbenchError("--timeout needs a positive number of seconds.")
+
+    @classmethod
+    def add_to(cls, parser: argparse.ArgumentParser, has_cells: bool) -> None:
+        parser.add_argument(
+            "--timeout", type=float, default=cls.timeout, metavar="SECONDS", help="the time limit for a replay or trial"
+        )
+        parser.add_argument("--allow-network", action="store_true", help="let a replay use the network")
+        parser.add_argument(
+            "--allow-unconfined", action="store_true", help="replay without asking, where a replay cannot be confined"
+        )
+        if has_cells:
+            parser.add_argument(
+                "--allow-other-cells", action="store_true", help="replay all cells if the needed ones are not enough"
+            )
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> "ReplayOptions":
+        allow_other_cells = getattr(arguments, "allow_other_cells", False)
+        return cls(arguments.timeout, arguments.allow_network, arguments.allow_unconfined, allow_other_cells)

@@ -7,10 +7,10 @@ import sys
 import pytest
 from support.cases import read_case
 from support.shell import run_cells
+from workbench.replay.sandbox.enforcement import is_enforced
 
 import workbench
 from workbench.replay.dependencies import cells_needed
-from workbench.replay.sandbox.enforcement import is_enforced
 from workbench.trace.records import Source
 
 pytestmark = pytest.mark.usefixtures("warm_sandbox")

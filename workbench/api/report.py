@@ -4,8 +4,7 @@ import dataclasses
 import json
 import os
 import sys
-import threading
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from workbench.api.findings import Finding, findings_of
@@ -16,11 +15,12 @@ from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.files import write_atomically
 from workbench.findings.words import plain
+from workbench.options import ReplayOptions
 from workbench.replay.progress import ProgressLines
-from workbench.replay.run import IN_REPLAY
+from workbench.replay.sandbox.setup import SETUP_VARIABLE
 from workbench.report.text import as_text
 from workbench.trace import file
-from workbench.trial.compare import TIME_LIMIT, run_trial
+from workbench.trial.compare import run_trial_with_consent
 from workbench.trial.verdict import Trial
 
 StrPath = str | os.PathLike[str]
@@ -67,19 +67,30 @@ class Report:
         cited = self._explanation.cited_sources()
         file.write(self._explanation.run.trace, checked_path(path, Format.TRACE), also_sources=cited)
 
-    def try_repair(self, finding: int = 0, repair: int | None = None, *, timeout: float = TIME_LIMIT) -> Trial:
+    def try_repair(
+        self,
+        finding: int = 0,
+        repair: int | None = None,
+        *,
+        timeout: float = ReplayOptions.timeout,
+        allow_network: bool = False,
+        allow_unconfined: bool = False,
+        allow_other_cells: bool = False,
+    ) -> Trial:
         """Replay the program in new processes, as it is and repaired, and compare their gradients.
 
-        Unless a repair is named, the first is tried, and if that fails the others, until one holds.
+        Unless a repair is named, the first is tried, and if that fails the others, until one holds. What will be replayed
+        is printed first. A replay cannot change your files, end your processes or reach the network.
 
-        The replayed cells are printed first, with a warning if this system cannot keep them from changing your files.
-        Their other side effects, such as network requests, happen again.
+        allow_network:     let the replay use the network. Each of the program's requests is then made again.
+        allow_unconfined:  go ahead without asking on a system that cannot confine a replay.
+        allow_other_cells: if the cells that the failure uses are not enough, replay all of them without asking.
         """
-        if IN_REPLAY in os.environ:
+        if SETUP_VARIABLE in os.environ:
             raise SystemExit(0)  # the replay has reached the line that asked for it
-        plan = self._explanation.plan(finding, repair)
-        print(plan.announcement(), flush=True)
-        return run_trial(plan, timeout, threading.Event(), ProgressLines(_print_progress))
+        options = ReplayOptions(timeout, allow_network, allow_unconfined, allow_other_cells)
+        plan = self._explanation.plan(finding, repair, options)
+        return run_trial_with_consent(plan, partial(print, flush=True), ProgressLines(_print_progress))
 
     def _ipython_display_(self) -> None:
         Outputs(running_shell()).show(self._explanation)

@@ -16,6 +16,7 @@ _FAILURES: dict[str, FailureReason] = {
     "A different number of tensors was saved": "recomputed",
     "Inference tensors cannot be saved for backward": "inference",
 }
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory")
 
 
 def conflict_kind(error: BaseException | None) -> str:
@@ -37,6 +38,12 @@ def failure_reason(error: BaseException | None) -> FailureReason | None:
     """Return which of autograd's errors this is, if it is one that is not about a write or a freed graph."""
     message = str(error) if isinstance(error, RuntimeError) else ""
     return next((reason for phrase, reason in _FAILURES.items() if phrase in message), None)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether an allocation has failed. Only CUDA's failures have a class of their own."""
+    is_torchs = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
+    return is_torchs or isinstance(error, MemoryError)
 
 
 def kind_of(error: BaseException | None) -> str:

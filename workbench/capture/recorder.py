@@ -240,7 +240,7 @@ def _outcome(error: BaseException | None) -> Any:
     """Return how the recorded code ended, as `Notes.outcome` puts it."""
     if error is None or isinstance(error, SystemExit):
         return "completed"
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+    if isinstance(error, torch.OutOfMemoryError) or autograd_errors.is_out_of_memory(error):
         return "out_of_memory"
     if autograd_errors.kind_of(error) or autograd_errors.failure_reason(error):
         return "autograd_error"

@@ -1,7 +1,6 @@
 """`run --try` and `run --patch`: what is done about the first finding, once the program has ended."""
 
 import shlex
-import threading
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +12,16 @@ from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.files import write_atomically
 from workbench.findings.summary import own_error
+from workbench.options import ReplayOptions
 from workbench.replay.progress import ProgressLines
-from workbench.trial.compare import run_trial
+from workbench.trial.compare import run_trial_with_consent
 from workbench.trial.plan import Candidate
 from workbench.trial.verdict import Trial, Verdict
 
 
 class RepairRequest(NamedTuple):
     tries: bool
-    timeout: float
+    options: ReplayOptions
     patch: OutputFile | None
     folder: Path
     """Where the command was given. The program may have moved on from there."""
@@ -30,7 +30,7 @@ class RepairRequest(NamedTuple):
 def deliver_repair(explanation: Explanation, request: RepairRequest) -> None:
     """Try the repairs and write the patch, as asked. No failure here changes the program's exit status."""
     try:
-        trial = _try(explanation, request.timeout) if request.tries else None
+        trial = _try(explanation, request.options) if request.tries else None
         if request.patch is not None:
             _write_patch(explanation, trial, request.patch, request.folder)
     except WorkbenchError as error:
@@ -39,14 +39,13 @@ def deliver_repair(explanation: Explanation, request: RepairRequest) -> None:
         tell(own_error(traceback.format_exc()))
 
 
-def _try(explanation: Explanation, timeout: float) -> Trial | None:
+def _try(explanation: Explanation, options: ReplayOptions) -> Trial | None:
     if not _has_repair(explanation):
         tell("There is no repair to try.")
         return None
-    plan = explanation.plan(finding=0, repair=None)
-    tell(plan.announcement())
+    plan = explanation.plan(finding=0, repair=None, options=options)
     try:
-        trial = run_trial(plan, timeout, threading.Event(), ProgressLines(lambda line: tell(line, goes_on=True)))
+        trial = run_trial_with_consent(plan, tell, ProgressLines(lambda line: tell(line, goes_on=True)))
     except KeyboardInterrupt:
         tell("The trial was interrupted.")
         return None

@@ -21,9 +21,8 @@ from workbench.explanation import Explanation
 from workbench.findings.summary import own_error
 from workbench.launchers import own_rank
 from workbench.live.announcer import Announcer
-from workbench.options import Options
+from workbench.options import Options, ReplayOptions
 from workbench.replay.origin import Origin
-from workbench.trial.compare import TIME_LIMIT
 from workbench.watcher import Watcher
 
 
@@ -73,13 +72,10 @@ def _program(arguments: argparse.Namespace) -> list[str]:
 
 def _repair_request(arguments: argparse.Namespace, outputs: Sequence[OutputFile]) -> RepairRequest:
     """Return what is to be done about a finding. Raise for what can be known to go wrong before the program runs."""
-    if arguments.timeout is not None and not arguments.timeout > 0:
-        raise WorkbenchError("--timeout needs a positive number of seconds.")
     if arguments.tries and own_rank() is not None:
         raise WorkbenchError("--try cannot replay one rank without the others. Run the script as a single process.")
-    timeout = TIME_LIMIT if arguments.timeout is None else arguments.timeout
     patch = next((output for output in outputs if output.format == Format.PATCH), None)
-    return RepairRequest(arguments.tries, timeout, patch, Path.cwd())
+    return RepairRequest(arguments.tries, ReplayOptions.of(arguments), patch, Path.cwd())
 
 
 def _end_as_python_would(error: BaseException | None) -> int | str | None:

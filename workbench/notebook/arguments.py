@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from workbench.errors import WorkbenchError
 from workbench.live.wishes import Wishes
-from workbench.options import Options
+from workbench.options import Options, ReplayOptions
 
 if TYPE_CHECKING:
     from workbench.api.output_files import OutputFile
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     files: "list[OutputFile]"
     report_variable: str | None
     tries_repair: bool
-    timeout: float | None
+    replay_options: ReplayOptions
     replays: bool
     live: Wishes | None
 
@@ -47,7 +47,7 @@ PARSER.add_argument("--replay", action="store_true", help="with `last`: replay t
 Options.add_to(PARSER)
 PARSER.add_argument("--report", metavar="NAME", help="also put the report into this variable")
 PARSER.add_argument("--try", dest="trial", action="store_true", help="try the first repair in a new process")
-PARSER.add_argument("--timeout", type=float, metavar="SECONDS", help="the time limit for --try and --replay")
+ReplayOptions.add_to(PARSER, has_cells=True)
 PARSER.add_argument("--live", action="store_true", help="follow the run as it goes, with Pause, Step and Continue")
 PARSER.add_argument(
     "--pause-at", action="append", default=[], metavar="STOP", help="live: pause at this iteration, or at the `write`"
@@ -79,11 +79,10 @@ def parse(line: str, may_replay: bool = False, may_be_live: bool = False) -> Req
     options = Options.of(arguments)
     if arguments.report is not None and not arguments.report.isidentifier():
         raise WorkbenchError(f"--report needs a variable's name, not {arguments.report!r}.")
-    if arguments.timeout is not None and not arguments.timeout > 0:
-        raise WorkbenchError("--timeout needs a positive number of seconds.")
+    replay_options = ReplayOptions.of(arguments)
     files = requested_files(arguments)
     require_torch()
-    return Request(options, files, arguments.report, arguments.trial, arguments.timeout, arguments.replay, live)
+    return Request(options, files, arguments.report, arguments.trial, replay_options, arguments.replay, live)
 
 
 def _wishes(arguments: argparse.Namespace) -> Wishes | None:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from workbench.api.output_files import write_files
@@ -13,11 +14,11 @@ from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.findings.summary import own_error
 from workbench.notebook.arguments import Request
-from workbench.trial.compare import TIME_LIMIT
 
 
 def deliver(shell: Any, request: Request, explanation: Explanation, outputs: Outputs | None) -> None:
     """Show the report if there are outputs for it, write its files, and try its first repair if that is asked for."""
+    explanation.replay_options = request.replay_options
     report = Report(explanation)
     if request.report_variable is not None:
         shell.user_ns[request.report_variable] = report
@@ -29,13 +30,9 @@ def deliver(shell: Any, request: Request, explanation: Explanation, outputs: Out
             tell(failure)
     if request.tries_repair and explanation.answer.diagnoses:
         try:
-            print(report.try_repair(timeout=time_limit(request)))
+            print(report.try_repair(**asdict(request.replay_options)))
         except KeyboardInterrupt:
             tell("the trial was interrupted.")
-
-
-def time_limit(request: Request) -> float:
-    return TIME_LIMIT if request.timeout is None else request.timeout
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import ast
 import inspect
 import linecache
 import sys
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -12,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.notebook.arguments import Request
-from workbench.notebook.delivery import deliver, telling_failure, time_limit
+from workbench.notebook.delivery import deliver, telling_failure
 from workbench.notebook.failures import Failure
 from workbench.options import Options
 from workbench.replay.failed_cell import FailedCell, NotRepeated
@@ -64,11 +65,10 @@ def _replayed(shell: Any, request: Request, failure: Failure, outputs: Outputs) 
     cells = Cells(shell, last=failure.cell)
     origin = Origin.of_cells(cells.history(), cells.failed())
     assert origin is not None
-    failed_cell = FailedCell(origin, failure.error, request.options)
+    failed_cell = FailedCell(origin, failure.error, request.options, request.replay_options)
     outputs.reserve(lambda: str(failed_cell.progress))
-    print(failed_cell.announcement(), flush=True)
     try:
-        trace = failed_cell.record_again(time_limit(request))
+        trace = failed_cell.record_again(partial(print, flush=True))
     except NotRepeated as reason:
         print(f"{reason}\nTo check the cell in this kernel instead, put %%gradcheck at its top.", file=sys.stderr)
         return None

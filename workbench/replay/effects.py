@@ -35,6 +35,8 @@ class Effects:
     imports: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
     """The names that it gives to numbers and strings."""
+    made_from: dict[str, set[str]] = field(default_factory=dict)
+    """For each name that it defines, those that were read to make the value."""
     may_change: set[str] = field(default_factory=set)
     """The names whose objects it may change."""
 
@@ -75,7 +77,8 @@ class _Namespace:
 
     def _define(self, definition: _Definition, effects: Effects) -> None:
         name = definition.name
-        effects.needs |= variables.reads(*_evaluated_at_once(definition)) - effects.always_defines
+        effects.made_from[name] = variables.reads(*_evaluated_at_once(definition))
+        effects.needs |= effects.made_from[name] - effects.always_defines
         effects.defines.add(name)
         effects.always_defines.add(name)
         self._constants.add(name)
@@ -102,6 +105,7 @@ class _Namespace:
             effects.constants |= bound
         has_code = any(isinstance(node, (ast.Lambda, _Definition)) for node in ast.walk(statement))
         for name in bound:
+            effects.made_from.setdefault(name, set()).update(used - {name})
             self._made_from[name] = read - self._constants - {name}
             self._looks_up[name] = read if has_code else used - read
         for node in ast.walk(statement):

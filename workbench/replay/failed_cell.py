@@ -4,17 +4,20 @@ import time
 from threading import Event
 
 from workbench.capture.autograd_errors import autograd_error_behind, kind_of
-from workbench.options import Options
-from workbench.replay.dependencies import cells_needed
+from workbench.options import Options, ReplayOptions
+from workbench.replay import consent
 from workbench.replay.job import Job
+from workbench.replay.obstacles import NO_NETWORK, new_errors, obstacles
+from workbench.replay.origin import Origin
 from workbench.replay.progress import Progress
-from workbench.replay.run import Crashed, Replay, replay_in
-from workbench.replay.sandbox.process import Sandbox, TimedOut
+from workbench.replay.proposal import Proposal, propose
+from workbench.replay.run import Replay, has_missed_the_network, replay_in
+from workbench.replay.sandbox.process import Crashed, Sandbox, TimedOut
 from workbench.trace.trace import Trace
-from workbench.trial.plan import MOST_BACKWARDS_OF_A_FAILED_CELL, Origin, announcement_of, with_all_cells
 
+_OPENING = "The replay runs these cells in a new process, so this kernel stays as it is:"
 _ONLY_AFTER_OTHER_CELLS = (
-    "The cell did not fail after only the cells that it needs, but it did after all that have run. "
+    "The cell did not fail after only the cells that it needs, but it did after more of those that have run. "
     "So something is left from an earlier run. Build your model or data again, and then run the cell."
 )
 
@@ -26,84 +29,90 @@ class NotRepeated(Exception):
 class FailedCell:
     """The last cell of an origin, with the error that it ended in."""
 
-    def __init__(self, origin: Origin, error: BaseException, options: Options) -> None:
-        self.progress = Progress("Replaying", "starting Python", 0)
-        self.remark = ""
-        """What `record_again` has learned besides the trace."""
+    def __init__(self, origin: Origin, error: BaseException, options: Options, replay_options: ReplayOptions) -> None:
+        self.progress = Progress("Replaying", "not begun", 0)
         self._origin = origin
         self._error = error
-        self._job = Job(
-            cells=cells_needed(origin.cells, origin.failed, required=(), seen_bound=origin.seen_bound),
-            folder=origin.folder,
+        self._first_run_passed: bool | None = None
+        job = Job(
             records_every_cell=True,  # any of them may hold the line to blame
-            backward_limits=dict.fromkeys(origin.failed, MOST_BACKWARDS_OF_A_FAILED_CELL),
             watches_nan=options.nan,
             watch=options.watch,
             values=options.values,
         )
-        self._job_with_all_cells = with_all_cells(self._job, origin)
+        self._proposal = propose(origin, job, replay_options)
 
-    def announcement(self) -> str:
-        opening = "The replay runs the cells below in a new process, so this kernel stays as it is."
-        return announcement_of(self._job, self._job_with_all_cells, opening)
+    @property
+    def remark(self) -> str:
+        """What `record_again` has learned besides the trace."""
+        return _ONLY_AFTER_OTHER_CELLS if self._first_run_passed else ""
 
-    def record_again(self, timeout: float) -> Trace:
+    def record_again(self, tell: consent.Tell) -> Trace:
         """Return the trace of a replay that fails as the cell did, or raise `NotRepeated`."""
         try:
-            with Sandbox.create() as sandbox:
-                run = self._replay_enough_cells(sandbox, timeout)
-        except TimedOut:
-            raise NotRepeated(
-                f"The replay was ended after {timeout:g} seconds ({self.progress.place}). --timeout gives it longer."
-            ) from None
+            consent.before_starting(self._proposal, _OPENING, tell)
+            run = self._replay_enough_cells(self._proposal)
+            if not self._fails_alike(run) and not obstacles(run) and self._proposal.other_cells:
+                run = self._replay_with_other_cells(run, tell)
+        except consent.Declined as declined:
+            raise NotRepeated(str(declined)) from None
         except KeyboardInterrupt:
             raise NotRepeated("The replay was interrupted.") from None
         except Crashed as crash:
-            raise NotRepeated(f"The replay crashed, with {crash}") from None
-        if not _fails_alike(run, self._error):
+            raise NotRepeated(f"The replay ended early, because {crash}") from None
+        if not self._fails_alike(run):
             raise NotRepeated(self._other_ending(run))
         _use_cells_as_typed(run.trace, self._origin)
         return run.trace
 
-    def _replay_enough_cells(self, sandbox: Sandbox, timeout: float) -> Replay:
+    def _replay_with_other_cells(self, run: Replay, tell: consent.Tell) -> Replay:
+        try:
+            return self._replay_enough_cells(consent.before_other_cells(self._proposal, tell))
+        except consent.Declined as declined:
+            raise NotRepeated(f"{self._other_ending(run)}\n{declined}") from None
+
+    def _replay_enough_cells(self, proposal: Proposal) -> Replay:
+        """Return the first of the proposal's replays that fails as the cell did, or else the last."""
         started = time.monotonic()
+        timeout = proposal.options.timeout
 
         def note_progress(place: str) -> None:
             self.progress = Progress("Replaying", place, int(time.monotonic() - started))
 
-        first = replay_in(sandbox, self._job, started + timeout, Event(), note_progress)
-        if _fails_alike(first, self._error) or self._job_with_all_cells is None:
-            return first
-        second = replay_in(sandbox, self._job_with_all_cells, started + timeout, Event(), note_progress)
-        if first.error is None and _fails_alike(second, self._error):
-            self.remark = _ONLY_AFTER_OTHER_CELLS
-        return second
+        with Sandbox.create(proposal.confinement) as sandbox:
+            for job in proposal.jobs:
+                try:
+                    run = replay_in(sandbox, job, started + timeout, Event(), note_progress)
+                except TimedOut:
+                    said = f"The replay was ended after {timeout:g} seconds ({self.progress.place}). --timeout gives it longer."
+                    raise NotRepeated(f"{said}\n{NO_NETWORK}" if has_missed_the_network(sandbox) else said) from None
+                if self._first_run_passed is None:
+                    self._first_run_passed = run.error is None
+                if self._fails_alike(run):
+                    break
+        return run
+
+    def _fails_alike(self, run: Replay) -> bool:
+        """Return whether both ended in the same type of error, and met the same one of autograd's errors, if any."""
+        if run.error is None:
+            return False
+        notes = run.trace.notes
+        kinds_met = {conflict.kind for conflict in notes.conflicts} | {gap.detail for gap in notes.gaps}
+        if notes.refusals:
+            kinds_met.add("refused")
+        kind = kind_of(autograd_error_behind(self._error))
+        return run.error.partition(":")[0] == type(self._error).__name__ and (not kind or kind in kinds_met)
 
     def _other_ending(self, run: Replay) -> str:
-        if run.error is None:
-            return (
-                "The replay did not fail. So the failure depends on random numbers, on a file that has changed since, "
-                "or on something in this kernel that no cell made."
-            )
-        lines = [f"The replay failed in another way: {run.error}"]
-        for earlier in run.earlier_errors:
-            if earlier.cell not in self._origin.failed:
-                lines.append(f"Before that, In[{earlier.cell}] failed in the replay with {earlier.error}")
-        if run.refusal:
-            lines.append(f"A replay may not change your files, and this one was told: {run.refusal}")
-        return "\n".join(lines)
-
-
-def _fails_alike(run: Replay, failure: BaseException) -> bool:
-    """Return whether both ended in the same type of error, and met the same one of autograd's errors, if any."""
-    if run.error is None:
-        return False
-    notes = run.trace.notes
-    kinds_met = {conflict.kind for conflict in notes.conflicts} | {gap.detail for gap in notes.gaps}
-    if notes.refusals:
-        kinds_met.add("refused")
-    kind = kind_of(autograd_error_behind(failure))
-    return run.error.partition(":")[0] == type(failure).__name__ and (not kind or kind in kinds_met)
+        remarks = [*new_errors(run, self._origin.failed), *obstacles(run)]
+        if run.error is not None:
+            return "\n".join([f"The replay failed in another way: {run.error}", *remarks])
+        if remarks:
+            return "\n".join(["The replay did not fail.", *remarks])
+        return (
+            "The replay did not fail. So the failure depends on random numbers, on a file that has changed since, "
+            "or on something in this kernel that the replayed cells did not make."
+        )
 
 
 def _use_cells_as_typed(trace: Trace, origin: Origin) -> None:

@@ -17,6 +17,8 @@ TRACE_FILE = "run.trace"
 GRADIENTS_FILE = "gradients.msgpack"
 ENDING_FILE = "ending.json"
 STATUS_FILE = "status.json"
+NETWORK_FILE = "network"
+"""Is made once the job has tried to reach the network in vain."""
 
 _Message = TypeVar("_Message", bound=Struct)
 

@@ -6,17 +6,14 @@ from typing import NamedTuple
 from msgspec import structs
 
 from workbench.errors import WorkbenchError
-from workbench.findings.words import listed
-from workbench.replay.dependencies import cells_needed
+from workbench.options import ReplayOptions
 from workbench.replay.job import Job
 from workbench.replay.origin import Origin
-from workbench.replay.run import announcement
+from workbench.replay.proposal import Proposal, propose
 from workbench.replay.summary import Fault
 from workbench.trace.records import Source
 
-MOST_BACKWARDS_OF_A_FAILED_CELL = 20
-"""The user may have interrupted it after hours, and a replay cannot know where."""
-_MOST_NAMED_CELLS = 12
+OPENING = "The trial replays this code a few times, in new processes:"
 
 
 class Candidate(NamedTuple):
@@ -57,26 +54,11 @@ class Plan(NamedTuple):
     has_reference: bool
     candidates: Sequence[Candidate]
     """The repairs to try, until one holds."""
-    job: Job
-    """The program as it is."""
-    job_with_all_cells: Job | None
-    """What to replay if that is not enough. None if no cell was left out."""
-    failed_cells: Collection[int]
-
-    def announcement(self) -> str:
-        opening = "The trial replays the code below a few times, in new processes."
-        return announcement_of(self.job, self.job_with_all_cells, opening)
+    proposal: Proposal
+    """Its jobs are the program as it is."""
 
 
-def announcement_of(job: Job, job_with_all_cells: Job | None, opening: str) -> str:
-    """Return what the user is told before a job runs, and perhaps a second one with the other cells."""
-    if job_with_all_cells is not None:
-        others = [cell.name for cell in job_with_all_cells.cells if cell not in job.cells]
-        opening += f" If these cells are not enough, it also runs {listed(others, _MOST_NAMED_CELLS)}."
-    return announcement(job, opening)
-
-
-def plan_for(origin: Origin | None, subject: Subject, candidates: Sequence[Candidate]) -> Plan:
+def plan_for(origin: Origin | None, subject: Subject, candidates: Sequence[Candidate], options: ReplayOptions) -> Plan:
     if origin is None:
         raise WorkbenchError(
             "There is no program to replay: try the repair in the notebook that recorded it, "
@@ -84,25 +66,9 @@ def plan_for(origin: Origin | None, subject: Subject, candidates: Sequence[Candi
         )
     edited = [source for candidate in candidates for source in candidate.edited]
     job = Job(
-        cells=_cells_to_replay(origin, [*edited, *subject.involved]),
-        argv=list(origin.argv),
-        is_module=origin.is_module,
-        folder=origin.folder,
         files={source.name: source.text for source in edited if source.cell is None},
         recorded_cells=[source.cell for source in subject.involved if source.cell is not None],
-        backward_limits=dict.fromkeys(origin.failed, MOST_BACKWARDS_OF_A_FAILED_CELL),
         watches_nan=subject.needs_nan_watch,
     )
-    return Plan(subject.fault, subject.has_reference, candidates, job, with_all_cells(job, origin), origin.failed)
-
-
-def with_all_cells(job: Job, origin: Origin) -> Job | None:
-    """Return the job with every cell that has run, or None if it has them all."""
-    return None if len(job.cells) == len(origin.cells) else structs.replace(job, cells=list(origin.cells))
-
-
-def _cells_to_replay(origin: Origin, sources: Collection[Source]) -> list[Source]:
-    if not origin.cells:
-        return []
-    required = {source.cell for source in sources if source.cell is not None}
-    return cells_needed(origin.cells, origin.failed, required, origin.seen_bound)
+    required = {source.cell for source in (*edited, *subject.involved) if source.cell is not None}
+    return Plan(subject.fault, subject.has_reference, candidates, propose(origin, job, options, required))

@@ -32,6 +32,7 @@ class Trial:
     others: tuple["Trial", ...] = ()
     _title: str = field(default="", compare=False)
     _sentences: tuple[str, ...] = field(default=(), compare=False)
+    _may_need_other_cells: bool = field(default=False, compare=False)
 
     @property
     def holding_repair(self) -> int | None:

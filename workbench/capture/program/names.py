@@ -52,7 +52,9 @@ def local_values(frame: FrameType) -> Mapping[str, Any]:
     tracer_is_ours = type(getattr(tracer, "__self__", None)).__name__ == "LineTracer"
     if program_holds_locals or (tracer is not None and not tracer_is_ours):
         return copy
-    if tracer_is_ours:  # or the next traced line would fill the copy again
+    if tracer_is_ours or sys.getprofile() is not None:
+        # Or Python would fill the copy again before its next call of that function, and after one that is under way, would
+        # take the emptied copy for the frame's variables.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):  # what `exec` has added must stay
         values.pop(name, None)

@@ -56,7 +56,8 @@ class RepairBar:
 
     def _try(self, choice: _Choice) -> None:
         """Try the chosen repair. If that is the first and it fails, the others are tried too."""
-        plan = self._explanation.plan(choice.finding, None if choice.repair == 0 else choice.repair)
+        repair = None if choice.repair == 0 else choice.repair
+        plan = self._explanation.plan(choice.finding, repair, self._explanation.replay_options)
 
         def choose(repair: int) -> None:
             self._choice.value = _Choice(choice.finding, repair)

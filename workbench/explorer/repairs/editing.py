@@ -5,6 +5,7 @@ from functools import partial
 
 from markupsafe import Markup
 
+from workbench.cells import running_shell, will_be_reloaded
 from workbench.errors import WorkbenchError
 from workbench.explorer.repairs.panel import Panel, as_diff, as_text
 from workbench.findings.words import listed
@@ -29,10 +30,13 @@ def _apply(panel: Panel, repair: Candidate, changes: Sequence[FileChange]) -> No
     except WorkbenchError as error:
         panel.say(f"The edit was not made. {error}")
         return
-    said = [
-        f"The repair is now in {listed([change.path.name for change in changes])}.",
-        "This kernel still has the old code, so restart it and run your cells again.",
-    ]
+    said = [f"The repair is now in {listed([change.path.name for change in changes])}."]
+    if all(will_be_reloaded(running_shell(), change.path) for change in changes):
+        said.append(
+            "%autoreload will load it when you run the next cell. If it edits an __init__, build that object again."
+        )
+    else:
+        said.append("This kernel still has the old code, so restart it and run your cells again.")
     if any(source.cell is not None for source in repair.edited):
         said.append("The repair also edits a cell: insert that first, with the other button.")
     panel.say(" ".join(said))

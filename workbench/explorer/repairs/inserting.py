@@ -1,15 +1,19 @@
-"""Puts a repair into the notebook, as new cells."""
+"""Puts the cells that a repair edits into the notebook, and says what to run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
+from workbench.cells import Cells, running_shell
 from workbench.explanation import Explanation
 from workbench.explorer.repairs.panel import Panel
 from workbench.findings.words import listed
-from workbench.trial.rebuilding import cells_to_run_again, has_spoiled_state
+from workbench.replay.dependencies import code_of
+from workbench.replay.origin import Origin
+from workbench.trace.records import Source
+from workbench.trial.rebuilding import Notebook, Step, spoiled_variables
 
 _SECONDS_OF_A_DOUBLE_CLICK = 1.0
-_MOST_NAMED_CELLS = 8
+_BY_HAND = "Make the edit shown above by hand."
 
 
 class Inserting:
@@ -18,40 +22,76 @@ class Inserting:
         self._explanation = explanation
         self._insert = insert
         self._pressed_at = -_SECONDS_OF_A_DOUBLE_CLICK
-        self._cell_count = 0
+        self._names: list[str] = []
+        """Those of the cells that were last inserted."""
         self._remarks: list[str] = []
 
     def insert(self, finding: int, repair: int) -> None:
-        """Ask the browser to add the cells that make the repair."""
+        """Ask the browser to add the repaired cells."""
         if time.monotonic() < self._pressed_at + _SECONDS_OF_A_DOUBLE_CLICK:
             return
         explanation = self._explanation
-        assert explanation.origin is not None
         candidate = explanation.candidate(finding, repair)
-        found = explanation.answer.diagnoses[finding].finding
-        is_spoiled = has_spoiled_state(explanation.run.trace, found)
-        cells = cells_to_run_again(explanation.origin, candidate.edited, is_spoiled, found.names)
+        edited = {source: text for source, text in candidate.edited.items() if source.cell is not None}
+        notebook = self._present_notebook()
+        if replaced := notebook.replaced(edited):
+            self._panel.say(
+                f"Nothing was inserted. {replaced.by.name} has defined {replaced.name} again, so a copy of "
+                f"{replaced.edited.name} would bring the old one back. If the new one needs the edit too, make it by hand."
+            )
+            return
 
-        self._cell_count = len(cells)
-        self._remarks = []
-        if copies := [cell.name for cell in cells[:-1] if candidate.text_of(cell) == cell.text]:
-            why = "the failed run has changed" if is_spoiled else "the repair affects"
-            names = listed(copies, _MOST_NAMED_CELLS)
-            self._remarks.append(f"It repeats {names}, to build again what {why}.")
-        if any(source.cell is None for source in candidate.edited):
+        spoiled = spoiled_variables(explanation.run.trace, explanation.answer.diagnoses[finding].finding)
+        cells = sorted(edited, key=lambda cell: cell.cell or 0)
+        self._names = [cell.name for cell in cells]
+        self._remarks = _what_to_run(notebook.steps(edited, spoiled), cells, self._trained_models())
+        if len(edited) < len(candidate.edited):
             self._remarks.append("The repair also edits a file, which the other button does.")
-        self._insert([candidate.text_of(cell).rstrip("\n") for cell in cells])
+        self._insert([edited[cell].rstrip("\n") for cell in cells])
         self._pressed_at = time.monotonic()
 
     def on_answer(self, how: str) -> None:
         """Tell the user what the browser did with the cells."""
-        if how == "inserted" and self._cell_count == 1:
-            outcome = "The repaired code is in a new cell below."
+        names = listed(self._names)
+        if how == "inserted" and len(self._names) == 1:
+            outcome = f"The repaired form of {names} is in a new cell below."
         elif how == "inserted":
-            outcome = f"The repaired code is in {self._cell_count} new cells below, to be run in that order."
+            outcome = f"The repaired forms of {names} are in {len(self._names)} new cells below."
         elif how == "copied":
-            outcome = "This front end does not let a widget add a cell, so the repaired code is on your clipboard."
+            outcome = f"This front end does not let a widget add a cell, so the repaired {names} is on your clipboard."
         else:
-            self._panel.say("This front end does not let a widget add a cell. Make the edit shown above by hand.")
-            return
-        self._panel.say(" ".join([outcome, *self._remarks]))
+            outcome = f"This front end does not let a widget add a cell. {_BY_HAND}"
+        self._panel.say("\n".join([outcome, *self._remarks]))
+
+    def _present_notebook(self) -> Notebook:
+        """Return the notebook with the cells that have run since the check, which may have replaced earlier ones."""
+        cells = Cells(running_shell())
+        present = Origin.of_cells(cells.history(), cells.failed())
+        assert present is not None
+        assert self._explanation.origin is not None
+        return Notebook(present, checked=self._explanation.origin.cells[-1])
+
+    def _trained_models(self) -> set[str]:
+        weights = self._explanation.run.notes.weights
+        return {weight.holder.root for weight in weights if weight.trainable and weight.holder}
+
+
+def _what_to_run(steps: Sequence[Step], edited: Collection[Source], models: set[str]) -> list[str]:
+    if len(steps) == 1:
+        return []
+    repaired = {code_of(cell): cell for cell in edited}
+    lines = ["Then run these in this order, as they now stand in your notebook:"]
+    for number, step in enumerate(steps, 1):
+        if original := repaired.get(code_of(step.cell)):
+            what = f"the repaired {original.name}"
+        elif step is steps[-1]:
+            what = f"{step.cell.name}, the cell that was checked"
+        else:
+            what = f"{step.cell.name}, which makes {listed(step.makes)}"
+        lines.append(f"  {number}. {what}")
+    if rebuilt := [name for step in steps for name in step.makes if name in models]:
+        lines.append(
+            f"That builds {listed(rebuilt)} anew, so the training so far is lost. "
+            "Mind any cell that would then save over a checkpoint."
+        )
+    return lines

@@ -7,8 +7,8 @@ from functools import partial
 
 from workbench.explorer.repairs.panel import Panel, as_text
 from workbench.replay.progress import Progress
-from workbench.trial.compare import TIME_LIMIT, run_trial
-from workbench.trial.plan import Plan
+from workbench.trial.compare import run_trial
+from workbench.trial.plan import OPENING, Plan
 
 
 class Trying:
@@ -18,7 +18,8 @@ class Trying:
 
     def offer(self, plan: Plan, on_holding: Callable[[int], None]) -> None:
         """Say what would be replayed, and ask. `on_holding` gets the number of the repair that has passed."""
-        self._panel.ask(as_text(plan.announcement()), "Replay these cells", partial(self._start, plan, on_holding))
+        answer = "Replay unconfined" if plan.proposal.needs_consent else "Replay these cells"
+        self._panel.ask(as_text(plan.proposal.announcement(OPENING)), answer, partial(self._start, plan, on_holding))
 
     def stop(self) -> None:
         """End the running trial, if there is one."""
@@ -31,16 +32,20 @@ class Trying:
         threading.Thread(target=copy_context().run, args=(self._run, plan, on_holding), daemon=True).start()
 
     def _run(self, plan: Plan, on_holding: Callable[[int], None]) -> None:
-        announcement = plan.announcement()
+        announcement = plan.proposal.announcement(OPENING)
 
         def show(progress: Progress) -> None:
             self._panel.show_progress(f"{announcement}\n\n{progress}")
 
         try:
-            trial = run_trial(plan, TIME_LIMIT, self._stop, show)
-            if trial.holding_repair is not None:
-                on_holding(trial.holding_repair)
-            result = str(trial)
+            trial = run_trial(plan, self._stop, show)
         except Exception as error:
-            result = f"The trial could not be run: {type(error).__name__}: {error}"
-        self._panel.say(result)
+            self._panel.say(f"The trial could not be run: {type(error).__name__}: {error}")
+            return
+        if trial.holding_repair is not None:
+            on_holding(trial.holding_repair)
+        self._panel.say(str(trial))
+        if trial._may_need_other_cells:
+            question = as_text(f"{trial}\n\n{plan.proposal.about_other_cells()}")
+            wider = plan._replace(proposal=plan.proposal.with_other_cells())
+            self._panel.ask(question, "Replay them too", partial(self._start, wider, on_holding))

@@ -6,7 +6,6 @@ started none of its threads, and so can be forked. Where forking is not safe, a 
 
 import importlib
 import os
-import signal
 import sys
 import time
 import warnings
@@ -17,25 +16,25 @@ from typing import NoReturn
 import torch
 
 from workbench.replay.job import JOB_FILE, STATUS_FILE, Job, Status, read_message, write_message
+from workbench.replay.sandbox.cleanup import end_descendants
 
 _SECONDS_BETWEEN_POLLS = 0.02
 
 
-def serve(folder: Path, run: Callable[[Job, Path], NoReturn]) -> NoReturn:
+def serve(folder: Path, run: Callable[[Job], NoReturn]) -> NoReturn:
     """Run each job that is put into the folder, until this process is killed."""
-    parent = os.getppid()
     while True:
         while not (folder / JOB_FILE).exists():
-            _sleep_while_alive(parent)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
         job = read_message(folder / JOB_FILE, Job)
         (folder / JOB_FILE).unlink()
         if job.cells:
             importlib.import_module("IPython.core.interactiveshell")
         child = _fork() if _can_fork() else 0
         if child == 0:
-            run(job, folder)
-        code = _wait_for(child, parent)
-        _end_what_was_left_running()
+            run(job)
+        code = _wait_for(child)
+        end_descendants(os.getpid())  # none of them may meet the next job
         write_message(folder / STATUS_FILE, Status(code))
 
 
@@ -54,23 +53,9 @@ def _fork() -> int:
         return os.fork()
 
 
-def _wait_for(child: int, parent: int) -> int:
+def _wait_for(child: int) -> int:
+    """Return the child's exit status. The orphans that this process has adopted are collected on the way."""
     while True:
-        ended, status = os.waitpid(child, os.WNOHANG)
-        if ended:
+        ended, status = os.wait()
+        if ended == child:
             return os.waitstatus_to_exitcode(status)
-        _sleep_while_alive(parent)
-
-
-def _sleep_while_alive(parent: int) -> None:
-    """Wait a moment. If whoever asked for the replays has been killed, end with all that was started here."""
-    if os.getppid() != parent:
-        os.killpg(os.getpid(), signal.SIGKILL)
-    time.sleep(_SECONDS_BETWEEN_POLLS)
-
-
-def _end_what_was_left_running() -> None:
-    """End the other processes of the group that this one leads, so that none of them meets the next job."""
-    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.killpg(os.getpid(), signal.SIGTERM)
-    signal.signal(signal.SIGTERM, handler)

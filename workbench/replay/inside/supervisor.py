@@ -19,6 +19,7 @@ from workbench.replay.inside.pauses import Pauses
 from workbench.replay.job import (
     ENDING_FILE,
     GRADIENTS_FILE,
+    NETWORK_FILE,
     PROGRESS_FILE,
     TRACE_FILE,
     Autograd,
@@ -27,6 +28,7 @@ from workbench.replay.job import (
     Job,
     write_message,
 )
+from workbench.replay.sandbox.setup import Setup
 from workbench.replay.summary import summarise
 from workbench.trace import file
 from workbench.trace.trace import Trace
@@ -41,9 +43,10 @@ _SECONDS_FOR_SLOW_STEPS = 10.0
 
 
 class Supervisor:
-    def __init__(self, job: Job, folder: Path, recorder: Recorder, engine: Engine) -> None:
+    def __init__(self, job: Job, folder: Path, setup: Setup, recorder: Recorder, engine: Engine) -> None:
         self._job = job
         self._folder = folder
+        self._setup = setup
         self._recorder = recorder
         self._engine = engine
         self._collector = None if job.past is None else Collector(job.past.backwards, recorder.weight_of)
@@ -75,8 +78,13 @@ class Supervisor:
             gradients = self._collector.finish(trace.notes.weights, has_ended=error is None and not was_cut_short)
         file.write(trace, self._folder / TRACE_FILE, also_sources=range(len(trace.notes.sources)))
         (self._folder / GRADIENTS_FILE).write_bytes(msgspec.msgpack.encode(gradients))
+        self._note_missed_network()
         write_message(self._folder / ENDING_FILE, ending)
         os._exit(0)
+
+    def _note_missed_network(self) -> None:
+        if self._setup.has_missed_the_network():
+            (self._folder / NETWORK_FILE).touch()
 
     def _seconds(self) -> float:
         started_at = self._started_at
@@ -91,6 +99,7 @@ class Supervisor:
                 if news != told:
                     print(news, file=progress)
                     told = news
+                self._note_missed_network()  # a program that keeps trying may never get to `finish`
                 if self._is_look_due() or self._is_well_past():
                     self._pauses.request()
                 time.sleep(_SECONDS_BETWEEN_TICKS)

@@ -4,10 +4,10 @@ import importlib.machinery
 import linecache
 import os
 import random
-import re
 import subprocess
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,22 +18,26 @@ from workbench import launch
 from workbench.capture.recorder import Recorder
 from workbench.cells import Cells, find_magic
 from workbench.options import Options
+from workbench.replay.inside import colab
 from workbench.replay.inside.engine import Engine
 from workbench.replay.inside.forks import serve
 from workbench.replay.inside.supervisor import Supervisor
 from workbench.replay.job import CellError, Job
+from workbench.replay.magics import without_skipped_magics
+from workbench.replay.sandbox.setup import Setup
 from workbench.trace.records import Source
 
-_SKIPPED_MAGICS = re.compile(
-    r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+workbench\b|%matplotlib\b|[%!](?:pip|conda)\b)", re.MULTILINE
-)
-_COMMENT_ABOVE_CELL_MAGIC = re.compile(r"\A#.*\n(?=%%)")
 _LONGEST_ERROR = 500
 
 
-def _run_job(job: Job, folder: Path) -> NoReturn:
+def main(folder: Path, setup: Setup) -> NoReturn:
+    serve(folder, partial(_run_job, folder, setup))
+
+
+def _run_job(folder: Path, setup: Setup, job: Job) -> NoReturn:
     if job.folder is not None and Path(job.folder).is_dir():
         os.chdir(job.folder)
+    setup.confine_job(folder)
     _use_in_place_of_files(job.files)
     # Every replay starts from the same random state, so that their gradients can be compared.
     random.seed(0)
@@ -42,7 +46,7 @@ def _run_job(job: Job, folder: Path) -> NoReturn:
 
     recorder = Recorder()
     engine = Engine(job.autograd)
-    supervisor = Supervisor(job, folder, recorder, engine)
+    supervisor = Supervisor(job, folder, setup, recorder, engine)
     with engine.installed():
         error = _run_cells(job, recorder, supervisor, engine) if job.cells else _run_script(job, recorder, supervisor)
     recorder.uninstall()
@@ -73,6 +77,8 @@ def _run_cells(job: Job, recorder: Recorder, supervisor: Supervisor, engine: Eng
 
     config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}})
     shell: Any = InteractiveShell.instance(config=config)
+    shell.system = shell.system_raw  # the other way gives `!unzip` a terminal, on which it waits for an answer
+    colab.do_without_the_browser()
 
     def start_recording() -> None:
         options = Options(job.watches_nan, job.watch, job.values)
@@ -98,14 +104,8 @@ def _run_cells(job: Job, recorder: Recorder, supervisor: Supervisor, engine: Eng
 
 def _run_cell(shell: Any, cell: Source) -> BaseException | None:
     Cells(shell).skip_to(cell.cell or 0)
-    result = shell.run_cell(_without_skipped_magics(cell.text), store_history=True)
+    result = shell.run_cell(without_skipped_magics(cell.text), store_history=True)
     return result.error_before_exec if result.error_in_exec is None else result.error_in_exec
-
-
-def _without_skipped_magics(text: str) -> str:
-    """Turn the magics into comments, so that the lines keep their numbers. A cell magic has to come first, though."""
-    commented = _SKIPPED_MAGICS.sub("# ", text)
-    return _COMMENT_ABOVE_CELL_MAGIC.sub("", commented)
 
 
 def _run_script(job: Job, recorder: Recorder, supervisor: Supervisor) -> BaseException | None:
@@ -126,7 +126,3 @@ def _describe(error: BaseException | None) -> str | None:
         return None
     first_line = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
     return first_line[:_LONGEST_ERROR].encode(errors="backslashreplace").decode()
-
-
-if __name__ == "__main__":
-    serve(Path(sys.argv[1]), _run_job)

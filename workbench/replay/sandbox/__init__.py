@@ -1,11 +1,9 @@
-"""Runs a Python module in a process that reads the user's files and changes none of them.
+"""Runs a program in a process that reads the user's files, and is kept from doing harm.
 
-It knows nothing of repairs or traces. Two layers do the work:
+It knows nothing of repairs or traces. There are two kinds of confinement, and `confinement` says what each protects.
 
-- The operating system refuses every write outside the sandbox's folder (`enforcement`). That holds for native code and
-  for child processes too.
-- A program that is refused its first checkpoint would not get far. So the usual ways to write from Python are redirected
-  (`redirects`) to copies in a scratch folder (`scratch`), where the program finds them again.
+- `namespaces/` gives the program its own files, processes and network. That is complete, and needs Linux.
+- `redirection/` is what remains where a system has no namespaces or forbids them: Python's writes go to copies.
 
 `process.Sandbox` is the way in.
 """

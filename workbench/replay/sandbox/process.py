@@ -2,24 +2,31 @@
 
 import contextlib
 import os
-import re
+import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import Event
+from typing import IO
 
-from workbench.replay.sandbox.scratch import ScratchFolder
+import msgspec
+
+from workbench.errors import WorkbenchError
+from workbench.replay.sandbox.cleanup import end_descendants, remove_folder
+from workbench.replay.sandbox.confinement import Confinement
+from workbench.replay.sandbox.namespaces.view import LAYERS
+from workbench.replay.sandbox.printed import Printed
+from workbench.replay.sandbox.redirection.scratch import ScratchFolder
+from workbench.replay.sandbox.setup import SETUP_VARIABLE, Setup, python_command, python_variables
 
 _SECONDS_BETWEEN_POLLS = 0.05
-_LONGEST_LINE = 500
-_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "IPYTHONDIR")
-"""Compilers write to these caches as child processes, which are not redirected."""
-_REFUSED = re.compile(r"Permission denied|readonly database")
-_MISSING = re.compile(r"No such file|does not exist|Directory nonexistent")
+_SHARE_OF_DISK_TO_LEAVE = 0.5
+"""Of the space that was free. A program that opens a huge file for writing gets a copy of all of it."""
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "offline"}
+"""Without these, the libraries wait for their servers for minutes before they use what they have cached."""
 
 
 class Stopped(Exception):
@@ -30,49 +37,61 @@ class TimedOut(Exception):
     """The process was ended at its deadline."""
 
 
-class Sandbox:
-    """A process and its folder, which is the only place where it can write."""
+class Crashed(WorkbenchError):
+    """The process ended before its work was done. The message completes "It was ended, because"."""
 
-    def __init__(self, folder: Path) -> None:
+
+class Sandbox:
+    """A process and its folder, which is the only place that it shares with this one."""
+
+    def __init__(self, folder: Path, output: IO[bytes], confinement: Confinement) -> None:
         self.folder = folder
+        self.confinement = confinement
+        self.redirects = not confinement.has_namespaces
+        """Whether Python's writes go to copies. A change takes effect once the process has been killed."""
+        self._output = output
         self._scratch = ScratchFolder(folder)
-        self._output = folder / "output"
         self._process: subprocess.Popen[bytes] | None = None
 
     @classmethod
     @contextlib.contextmanager
-    def create(cls) -> Iterator["Sandbox"]:
+    def create(cls, confinement: Confinement) -> Iterator["Sandbox"]:
         """Give a sandbox whose folder is removed afterwards. Its name is short, since sockets are made in it."""
-        with tempfile.TemporaryDirectory(prefix="awb-", ignore_cleanup_errors=True) as name:
-            sandbox = cls(Path(name).resolve())
-            try:
-                yield sandbox
-            finally:
-                sandbox.kill()
-
-    def run(self, module: str, deadline: float, stop: Event, variables: dict[str, str]) -> int | None:
-        """Run a module to its end, and return its exit status."""
-        self.start(module, variables)
-        return self.wait(deadline, stop, until=lambda: False)
+        folder = Path(tempfile.mkdtemp(prefix="awb-")).resolve()
+        with contextlib.ExitStack() as stack:
+            stack.callback(remove_folder, folder)
+            sandbox = cls(folder, stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0)), confinement)
+            stack.callback(sandbox.kill)
+            yield sandbox
 
     def start(self, module: str, variables: dict[str, str]) -> None:
-        """Start a module with the folder as its argument, unless the process is still running."""
+        """Start a module, as `Setup` describes, unless the process is still running."""
         if self._process is not None:
             return
-        command = [sys.executable, "-m", "workbench.replay.sandbox", str(self.folder), module]
-        environment = os.environ | self._variables() | variables
-        with self._output.open("ab") as output:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
-            )
+        setup = Setup(module, self.confinement, self.redirects)
+        environment = python_variables() | variables
+        environment[SETUP_VARIABLE] = msgspec.json.encode(setup).decode()
+        environment["LANGUAGE"] = "en"  # for `Printed`
+        if not self.confinement.allows_network:
+            environment |= _OFFLINE
+        self._process = subprocess.Popen(
+            python_command("workbench.replay.sandbox", self.folder),
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            env=environment,
+            start_new_session=True,
+        )
 
     def wait(self, deadline: float, stop: Event, until: Callable[[], bool]) -> int | None:
         """Wait for the process to end, and return its exit status. Return None as soon as `until` holds.
 
-        Raises `Stopped` once `stop` is set, and `TimedOut` once `time.monotonic` passes the deadline.
+        Raises `Stopped` once `stop` is set, `TimedOut` once `time.monotonic` passes the deadline, and `Crashed` before
+        the disk is full.
         """
         process = self._process
         assert process is not None
+        least_free_space = shutil.disk_usage(self.folder).free * _SHARE_OF_DISK_TO_LEAVE
         try:
             while process.poll() is None:
                 if until():
@@ -81,6 +100,8 @@ class Sandbox:
                     raise Stopped
                 if time.monotonic() > deadline:
                     raise TimedOut
+                if shutil.disk_usage(self.folder).free < least_free_space:
+                    raise Crashed(f"half of the free space in {self.folder.parent} was used up while it ran")
         except BaseException:
             self.kill()
             raise
@@ -93,6 +114,8 @@ class Sandbox:
         self._process = None
         if process is None:
             return
+        if process.poll() is None:  # otherwise its number may be another process's by now
+            end_descendants(process.pid)
         if hasattr(os, "killpg"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -101,49 +124,14 @@ class Sandbox:
 
     def forget_changes(self) -> None:
         """Discard what has been written and printed, so that the next program finds the user's files as they are."""
-        self._output.write_bytes(b"")
-        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as discarded:
-            self._scratch.clear(Path(discarded))
-        self._temporary_folder()
+        self._output.truncate(0)
+        remove_folder(self.folder / LAYERS)
+        remove_folder(self._scratch.copies)
+        if self.redirects:
+            self._scratch.temporary_folder()
 
-    def last_line(self) -> str:
-        """Return the last thing that the process printed."""
-        last = ""
-        for line in self._printed_lines():
-            last = line
-        return last[:_LONGEST_LINE]
-
-    def last_refusal(self) -> str | None:
-        """Return the last printed line which shows that the sandbox got in the program's way, if there is one.
-
-        Landlock tells only the refused process, so its message is all that there is to go by. A child process or a
-        native library may also miss a file that exists only as a copy in the scratch folder.
-        """
-        written_names = self._scratch.written_names()
-        refusal = None
-        for line in self._printed_lines():
-            misses_a_copy = _MISSING.search(line) and not written_names.isdisjoint(re.split(r"""[\s/\\'":,]""", line))
-            if misses_a_copy or _REFUSED.search(line):
-                refusal = line[:_LONGEST_LINE]
-        return refusal
-
-    def _printed_lines(self) -> Iterator[str]:
-        with self._output.open(encoding="utf-8", errors="replace") as output:
-            yield from (line.strip() for line in output if line.strip())
-
-    def _variables(self) -> dict[str, str]:
-        variables = {name: str(self.folder / name.lower()) for name in _CACHE_VARIABLES}
-        return variables | {
-            "TMPDIR": str(self._temporary_folder()),
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8:backslashreplace",
-            "LANGUAGE": "en",  # for `last_refusal`
-        }
-
-    def _temporary_folder(self) -> Path:
-        """Return the copy of the usual one: there native code can write, and Python still finds the user's files."""
-        if sys.platform != "linux":
-            return self.folder  # on macOS the copy's path would be too long for a socket
-        return self._scratch.for_changing(Path(tempfile.gettempdir()).resolve())
+    def printed(self) -> Printed:
+        """Return what the output of the last job shows."""
+        self._output.seek(0)
+        with open(self._output.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
+            return Printed.read(lines, self._scratch.written_names())

@@ -1,24 +1,32 @@
-"""Has Linux's Landlock refuse writes. It needs no privileges, and child processes inherit it."""
+"""Has Linux's Landlock refuse writes and signals. It needs no privileges, and child processes inherit it."""
 
 import ctypes
 from pathlib import Path
 
-_FIRST_COMPLETE_VERSION = 3
-"""That of Linux 6.2. Earlier versions of Landlock let a process truncate any file."""
+from workbench.replay.sandbox import linux
+
+_FIRST_USABLE_VERSION = 2
+"""That of Linux 5.19. The one before refuses to move a file into another folder, even within the sandbox's."""
+_FIRST_VERSION_FOR_FILES = 3
+"""That of Linux 6.2. Earlier versions let a process truncate any file."""
+_FIRST_VERSION_FOR_SIGNALS = 6
 _DEVICES = ("/dev", "/proc")
-"""Their files may be written, and none made or removed. Terminals and GPU drivers need that."""
+"""Their files may be written, and none made or removed. NVIDIA's driver truncates one in /proc as it starts."""
 _SHARED_MEMORY = "/dev/shm"
 """A DataLoader's workers keep their locks and batches here."""
 
 
-def is_enforced() -> bool:
-    """Tell whether this system can stop a process from changing files."""
-    return _landlock_version() >= _FIRST_COMPLETE_VERSION
+def protects_files() -> bool:
+    return _landlock_version() >= _FIRST_VERSION_FOR_FILES
 
 
-def forbid_writes_outside(folder: Path) -> None:
+def protects_processes() -> bool:
+    return _landlock_version() >= _FIRST_VERSION_FOR_SIGNALS
+
+
+def restrict_to(folder: Path) -> None:
     """Restrict this thread, and all that it starts from now on, as far as the system can."""
-    if _landlock_version() == 0:
+    if _landlock_version() < _FIRST_USABLE_VERSION:
         return
     from landlock import FSAccess, Ruleset
 
@@ -26,8 +34,10 @@ def forbid_writes_outside(folder: Path) -> None:
     ruleset = Ruleset(FSAccess.all() & ~harmless)
     ruleset.allow(folder)
     ruleset.allow(*_existing(_SHARED_MEMORY))
-    ruleset.allow(*_existing(*_DEVICES), rules=FSAccess.WRITE_FILE)
+    ruleset.allow(*_existing(*_DEVICES), rules=FSAccess.all_file() & ~harmless)
     ruleset.apply()
+    if protects_processes():
+        linux.forbid_signals_to_others()
 
 
 def _landlock_version() -> int:

@@ -18,8 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from workbench.replay.sandbox.listing import Listing
-from workbench.replay.sandbox.scratch import ScratchFolder
+from workbench.replay.sandbox.redirection.listing import Listing
+from workbench.replay.sandbox.redirection.scratch import ScratchFolder
 
 Function = Callable[..., Any]
 

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,7 @@ class ScratchFolder:
 
     def __init__(self, sandbox: Path) -> None:
         self._sandbox = sandbox
-        self._copies = sandbox / "files"
+        self.copies = sandbox / "files"
         self._hidden: set[Path] = set()
         # This is asked for every folder above every file, and is slow to work out with pathlib.
         self._copy_of = functools.lru_cache(maxsize=1024)(self._find_copy)
@@ -113,18 +114,22 @@ class ScratchFolder:
         rename(self.for_changing(source), self._make_room(target))
         self._hidden |= {source, target}
 
-    def clear(self, discarded: Path) -> None:
-        """Move all the copies into a folder that is about to be removed.
+    def temporary_folder(self) -> Path:
+        """Return a short name for the copy of the usual one: native code can write there, and Python finds the user's files.
 
-        The caller makes that: `tempfile` keeps functions of `os`, so this module must not import it ahead of the redirects.
+        It is a link, since the copy's own path holds TMPDIR twice, and a socket's path may have only about 100 characters.
         """
-        if self._copies.exists():
-            self._copies.rename(discarded / self._copies.name)
-        self._hidden.clear()
+        if sys.platform == "win32":
+            return self._sandbox
+        copy = self.for_changing(Path(os.environ.get("TMPDIR", "/tmp")).resolve())
+        link = self._sandbox / "t"
+        if not link.is_symlink():
+            link.symlink_to(copy)
+        return link
 
     def written_names(self) -> set[str]:
         """Return the names of the files that the program has written, and of the folders that it has made."""
-        copies = self._copies.rglob("*")
+        copies = self.copies.rglob("*")
         return {copy.name for copy in copies if not os.path.isdir(self._original_of(copy))}  # noqa: PTH112 (never raises)
 
     def _make_room(self, path: Path) -> Path:
@@ -145,13 +150,13 @@ class ScratchFolder:
         if path.is_relative_to(self._sandbox):
             return path
         drive = path.drive.replace(":", "").strip("\\")
-        return self._copies.joinpath(drive, *path.parts[1:])
+        return self.copies.joinpath(drive, *path.parts[1:])
 
     def _original_of(self, path: Path) -> Path:
         """Undo `_find_copy`. A program gets to know a copy's path from `os.getcwd` or `tempfile`."""
-        if not path.is_relative_to(self._copies) or path.drive:
+        if not path.is_relative_to(self.copies) or path.drive:
             return path
-        return Path("/") / path.relative_to(self._copies)
+        return Path("/") / path.relative_to(self.copies)
 
 
 def _is_folder(path: Path) -> bool:
