@@ -30,15 +30,6 @@ class Explanation:
         is_autograds = isinstance(error, RuntimeError) and self.run.notes.outcome == "autograd_error"
         return is_autograds and bool(self.answer.diagnoses)
 
-    def cited_sources(self) -> set[int]:
-        """Return the sources that a card shows or a repair edits. No line of them need have run."""
-        cited = set()
-        for diagnosis in self.answer.diagnoses:
-            cited |= {line.source for line in diagnosis.finding.carried}
-            cited |= {row.line[0] for row in diagnosis.card.rows if row.line}
-            cited |= {edit.source for repair in diagnosis.repairs for edit in repair.edits}
-        return cited
-
     def candidate(self, finding: int, repair: int) -> Candidate:
         """Return one repair with the texts that it gives, or raise if there is no such repair."""
         diagnoses = self.answer.diagnoses

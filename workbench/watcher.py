@@ -46,6 +46,8 @@ class Watcher:
         self._listener = listener
         self._position: Position | None = None
         """Set while this recording runs within another, whose recorder it then shares."""
+        self._installed: Recorder | None = None
+        """The recorder whose patches this watcher has to take out."""
         self._put_off: Callable[[], None] | None = None
         """The beginning, while it waits for torch."""
         self._arrival: TorchImportHook | None = None
@@ -58,10 +60,14 @@ class Watcher:
         self._origin = Origin.of_cells(cells.history(), cells.failed()) if cells else origin
         self.failure = ""
         self._put_off = partial(self._begin, outside, namespace, cells)
-        if "torch" in sys.modules:
-            self._put_off()
-        else:
-            self._arrival = TorchImportHook(self._put_off)
+        try:
+            if "torch" in sys.modules:
+                self._put_off()
+            else:
+                self._arrival = TorchImportHook(self._put_off)
+        except BaseException:  # an interrupt, after which nobody will call `stop`
+            self.halt()
+            raise
 
     def _begin(self, outside: CodeType | None, namespace: Mapping[str, Any], cells: Cells | None) -> None:
         earlier = self.recorder
@@ -71,6 +77,7 @@ class Watcher:
 
             if Recorder.running is None:
                 recorder = earlier if earlier and earlier.reusable else Recorder()
+                self._installed = recorder
                 recorder.start(self._options, outside, namespace, cells.find if cells else None)
                 self.recorder = recorder
                 if self._listener is not None:
@@ -84,8 +91,22 @@ class Watcher:
         except Exception:
             self.failure = own_error(traceback.format_exc())
 
+    def halt(self) -> None:
+        """Take out all that was put in. This can be called again if an interrupt has cut it short."""
+        if self._arrival:
+            self._arrival.cancel()
+        if self._installed:
+            self._installed.uninstall()
+            self._installed = None
+
     def stop(self, error: BaseException | None, frame: FrameType | None = None) -> Explanation | None:
         """`frame` is that of a `with` block, whose variables may name tensors."""
+        try:
+            return self._explain(error, frame)
+        finally:
+            self.halt()
+
+    def _explain(self, error: BaseException | None, frame: FrameType | None) -> Explanation | None:
         if self._arrival:
             self._arrival.cancel()
         if self._put_off:
@@ -96,8 +117,7 @@ class Watcher:
         if self.recorder is None:
             return None
         try:
-            if self._position is None:
-                self.recorder.uninstall()
+            self.halt()
             hide_our_frames(error)
             trace = self.recorder.trace(error, frame, self._position)
             trace.notes.rank = own_rank()

@@ -84,7 +84,7 @@ def test_trying_and_inserting_a_repair_leave_the_kernel_and_the_cells_alone(open
     expect(notebook.output(2)).to_contain_text("15 ")
     before = notebook.output(2).inner_text()
     page.get_by_role("button", name="Try it").dblclick(delay=100)
-    expect(page.locator(".awb-trial")).to_contain_text("In[1]  import torch")
+    expect(page.locator(".awb-trial")).to_contain_text("In[1]  sets ")
     notebook.run(2)  # the kernel has answered both clicks by the time it has run this
     expect(page.get_by_role("button", name="Cancel")).to_be_visible()  # and not "Stop": nothing has started
     page.get_by_role("button", name="Replay these cells").dblclick()
@@ -92,11 +92,10 @@ def test_trying_and_inserting_a_repair_leave_the_kernel_and_the_cells_alone(open
     notebook.run(2)
     expect(notebook.output(2)).to_have_text(before)
     page.get_by_role("button", name="Insert repaired cell").dblclick()
-    expect(page.locator(".awb-trial")).to_contain_text("in 2 new cells below")
-    assert notebook.sources()[:3] == [*sources[:2], sources[0]]  # the failed run has trained the model
-    assert notebook.sources()[4:] == [sources[2]]
-    notebook.run(2, 3)
-    expect(notebook.output(3)).to_contain_text("No autograd fault")
+    expect(page.locator(".awb-trial")).to_contain_text("1. In[1], which makes")  # the failed run has trained the model
+    assert notebook.sources()[:2] + notebook.sources()[3:] == sources
+    notebook.run(0, 2)
+    expect(notebook.output(2)).to_contain_text("No autograd fault")
 
 
 def test_an_imported_file_is_edited_only_after_its_diff_was_shown(open_notebook, tmp_path):

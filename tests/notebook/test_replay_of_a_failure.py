@@ -34,7 +34,7 @@ def test_a_notebook_that_was_edited_and_run_out_of_order(run, tmp_path):
     assert (finding.writes[0].cell, finding.writes[0].code, finding.backward.cell) == (4, "hidden += 1", 7)
     assert [(edit.cell, edit.line) for edit in finding.repairs[0].edits] == [(4, 5)]
     assert len(names["report"]._explanation.run.trace.samples)
-    assert "In[6]  loss = net" in said
+    assert "In[6]  sets loss" in said
     assert (names["net"], (tmp_path / "log.txt").read_text()) == ("replaced since", "built")
 
 

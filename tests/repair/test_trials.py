@@ -7,10 +7,11 @@ import sys
 import pytest
 from support.cases import read_case
 from support.shell import run_cells
-from workbench.replay.sandbox.enforcement import is_enforced
 
 import workbench
+from workbench.options import ReplayOptions
 from workbench.replay.dependencies import cells_needed
+from workbench.replay.origin import Origin
 from workbench.trace.records import Source
 
 pytestmark = pytest.mark.usefixtures("warm_sandbox")
@@ -25,7 +26,7 @@ def test_a_trial_lists_its_cells_and_compares_with_true_gradients(capsys):
     report = run_cells([setup, "unrelated = 1", cell]).reports[0]
     capsys.readouterr()
     trial = report.try_repair()
-    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
     assert listed == ["In[1]", "In[3]"]
     assert (trial.verdict, trial.findings, trial.without_gradient) == ("repaired", (), ())
     assert trial.gradient_difference < 1e-6
@@ -77,26 +78,6 @@ def test_a_loop_that_saves_a_checkpoint_and_reads_it_back_gets_a_verdict(tmp_pat
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"best.pt": "mine", "old.pt": "mine"}
 
 
-@pytest.mark.skipif(not is_enforced(), reason="this system has no Landlock")
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "subprocess.run(['rm', 'best.pt'], check=True, capture_output=True)",
-        "!echo done > best.pt\nassert open('best.pt').read() != 'mine'",
-        "os.mkdir('new')\nsubprocess.run(['touch', 'new/best.pt'], check=True)",
-    ],
-    ids=["captured", "shell", "in a new folder"],
-)
-def test_a_refused_write_that_ends_the_replay_is_inconclusive(tmp_path, monkeypatch, ending):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "best.pt").write_text("mine")
-    report = run_cells([f"{SETUP}\nimport subprocess", f"{FAULT.format('y += 1')}\n{ending}"]).reports[0]
-    trial = report.try_repair()
-    assert trial.verdict == "inconclusive"
-    assert "best.pt" in trial.error.partition("may not change your files")[2]
-    assert (tmp_path / "best.pt").read_text() == "mine"
-
-
 @pytest.mark.parametrize(
     "history",
     [
@@ -118,23 +99,23 @@ def test_only_the_cells_that_built_the_state_are_chosen(history):
     marked = history.split(" | ")
     cells = [Source(f"In[{number}]", text.lstrip("+!"), number) for number, text in enumerate(marked)]
     failed = {number for number, text in enumerate(marked) if text[0] == "!"}
-    chosen = [marked[cell.cell] for cell in cells_needed(cells, failed, required=())]
+    chosen = [marked[cell.cell] for cell in cells_needed(Origin(cells, failed))]
     assert chosen == [text for text in marked if text[0] == "+"]
 
 
 def test_a_cell_that_was_seen_to_assign_a_name_is_chosen_whatever_its_source():
     cells = [SETUP, "size = 2", "other = 3", "exec('shift = size + 1')", FAULT.format("y += shift")]
-    plan = run_cells(cells).reports[0]._explanation.plan(0, 0)
-    assert [cell.cell for cell in plan.job.cells] == [1, 2, 4, 5]
+    plan = run_cells(cells).reports[0]._explanation.plan(0, 0, ReplayOptions())
+    assert [cell.cell for cell in plan.proposal.jobs[0].cells] == [1, 2, 4, 5]
 
 
-def test_all_cells_are_replayed_if_the_chosen_ones_miss_the_fault(capsys):
+def test_all_cells_are_replayed_if_that_is_allowed_and_the_chosen_ones_miss_the_fault(capsys):
     hidden_change = "exec('flags.append(1)')"
     report = run_cells([f"{SETUP}\nflags = []", hidden_change, FAULT.format("if flags:\n    y += 1")]).reports[0]
-    assert report.try_repair().verdict == "repaired"
+    assert report.try_repair(allow_other_cells=True).verdict == "repaired"
     printed = capsys.readouterr()
     assert "it also runs In[2]" in printed.out
-    assert "Replaying all that have run" in printed.err
+    assert "Those cells were not enough" in printed.err
 
 
 def test_a_replay_shows_its_own_errors(tmp_path, monkeypatch):

@@ -23,11 +23,11 @@ def namespace(**values):
     return {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **values}
 
 
-def recorded(source, scope=None, **options):
+def recorded(source, scope=None, raising=RuntimeError, **options):
     """The report, whether or not the source raised one of autograd's errors."""
     scope = namespace() if scope is None else scope
     scope |= {"_recording": workbench.record(**options), "_code": compiled(source)}
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(raising):
         exec("with _recording: exec(_code)", scope)
     assert not scope["_recording"].report._answer.errors
     return scope["_recording"].report

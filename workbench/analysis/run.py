@@ -1,5 +1,6 @@
 """A trace together with the indexes that every explanation of it shares."""
 
+import copy
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,7 +10,7 @@ from workbench.analysis.iterations import Iterations
 from workbench.analysis.modules import ModuleTree
 from workbench.analysis.training import Training
 from workbench.analysis.versions import Versions
-from workbench.trace.records import Conflict
+from workbench.trace.records import Conflict, Source
 from workbench.trace.tables import NONE
 from workbench.trace.trace import Trace
 
@@ -23,6 +24,13 @@ class Run:
         self.notes = trace.notes
         self.edges = Edges(trace)
         self.iterations = Iterations(trace)
+
+    def with_sources(self, sources: list[Source]) -> "Run":
+        """Return the same run with other texts. The indexes, which are slow to make for a large trace, are shared."""
+        other = copy.copy(self)
+        other.trace = self.trace.with_sources(sources)
+        other.notes = other.trace.notes
+        return other
 
     @cached_property
     def versions(self) -> Versions:

@@ -42,9 +42,9 @@ class Recording:
         if self._frame:
             raise WorkbenchError("This recording is already running. Call record() again for another.")
         frame = sys._getframe(1)
-        self._frame, self._report = frame, None
         origin = Origin.of_script(sys.argv) if frame.f_globals.get("__name__") == "__main__" else None
         self._watcher.start(frame.f_back and frame.f_back.f_code, frame.f_globals, origin)
+        self._frame, self._report = frame, None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, entry: TracebackType | None) -> None:

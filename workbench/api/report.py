@@ -10,6 +10,7 @@ from pathlib import Path
 from workbench.api.findings import Finding, findings_of
 from workbench.api.modules import modules_of
 from workbench.api.output_files import Format, checked_path
+from workbench.api.sharing import trace_to_share
 from workbench.cells import running_shell
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
@@ -63,9 +64,8 @@ class Report:
         write_atomically(checked_path(path, Format.HTML), page.encode(errors="backslashreplace"))
 
     def save(self, path: StrPath) -> None:
-        """Write the trace, for `load` and `autograd-workbench show`. It has your source in it, and no tensors."""
-        cited = self._explanation.cited_sources()
-        file.write(self._explanation.run.trace, checked_path(path, Format.TRACE), also_sources=cited)
+        """Write the trace, for `load` and `autograd-workbench show`. It has the statements that the report needs."""
+        file.write(trace_to_share(self._explanation), checked_path(path, Format.TRACE))
 
     def try_repair(
         self,

@@ -7,13 +7,12 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._dynamo.compiled_autograd
 import torch._dynamo.eval_frame
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import _CheckpointFrame
@@ -23,9 +22,9 @@ from workbench.capture.autograd_errors import STALE_ERROR
 Node = Any
 """An autograd node. Its classes are generated at run time and share no base."""
 
-WeakStorage = StorageWeakRef
-
 _C: Any = torch._C
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 if not hasattr(_C._autograd.SavedTensor, "data"):
     raise ImportError(f"torch {torch.__version__} cannot show a saved tensor without unpacking it")
@@ -81,17 +80,24 @@ def engine_arguments(variables: Mapping[str, Any]) -> tuple[Any, ...] | None:
     return (variables["t_outputs"], *variables["args"]) if "t_outputs" in variables else None
 
 
-@contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Hide the computations in this block from autograd, autocast and the user's modes."""
-    with (
-        no_torch_function(),
-        _C._DisableTorchDispatch(),
-        _C._DisableFuncTorch(),
-        _C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+def isolated(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Hide a function's computations from autograd, autocast and the user's modes.
+
+    This is no context manager, and does without `torch.no_grad`: an interrupt can end an `__exit__` that is written in Python
+    before it has done anything, which would leave the user's kernel with all these switched off.
+    """
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        was_enabled = torch.is_grad_enabled()
+        with no_torch_function(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), _C._DisableAutocast():
+            try:
+                _C._set_grad_enabled(False)
+                return function(*args, **kwargs)
+            finally:
+                _C._set_grad_enabled(was_enabled)
+
+    return call
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -122,13 +128,29 @@ def is_one_readable_piece(tensor: Tensor) -> bool:
         return False
 
 
-def weak_storage_of(tensor: Tensor) -> WeakStorage:
-    """Return a reference that keeps `storage_of(tensor)` from being reused, without keeping the memory."""
-    return StorageWeakRef(tensor.untyped_storage())
+class WeakStorage:
+    """Keeps `storage_of(tensor)` from being reused, without keeping the memory.
+
+    This is torch's `StorageWeakRef`, but with a finalizer that is not written in Python, where an interrupt would be lost.
+    """
+
+    __slots__ = ("__del__", "address")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.address: int = _C.StorageBase._weak_ref(tensor.untyped_storage())
+        self.__del__ = functools.partial(_C.StorageBase._free_weak_ref, self.address)
+
+    def expired(self) -> bool:
+        return _C.StorageBase._expired(self.address)
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    """Return a tensor's `.grad`. A parameter that was written to may no longer be a leaf, and asking it would warn."""
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def storage_if_alive(weak_storage: WeakStorage) -> torch.UntypedStorage | None:
-    return torch.UntypedStorage._new_with_weak_ptr(weak_storage.cdata)
+    return torch.UntypedStorage._new_with_weak_ptr(weak_storage.address)
 
 
 def has_other_aliases(tensor: Tensor) -> bool:
@@ -182,6 +204,11 @@ def is_custom_forward(code: types.CodeType) -> bool:
 
 def inside_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def is_rewritten_by_compiler(code: types.CodeType) -> bool:
+    """Return whether `torch.compile` has made this code from one of the user's functions, or from the rest of one."""
+    return code in torch._dynamo.utils.orig_code_map or code.co_name.startswith("torch_dynamo_resume_in")
 
 
 def backward_is_compiled() -> bool:

@@ -18,6 +18,7 @@ from workbench.capture.events.writes import Writes
 from workbench.capture.hooks.mode import RecordingMode
 from workbench.capture.hooks.patches import Patches
 from workbench.capture.periodic import PeriodicTasks
+from workbench.capture.program.edited_files import changed_files
 from workbench.capture.program.libraries import library_lines
 from workbench.capture.program.names import local_values
 from workbench.capture.program.sources import CellFinder
@@ -56,7 +57,9 @@ class Recorder:
     @property
     def reusable(self) -> bool:
         """Whether another recording can go on from this one's trace."""
-        return self._state.on_recorded_thread() and not any(gap.reason == "fault" for gap in self._state.log.notes.gaps)
+        notes = self._state.log.notes
+        has_failed = any(gap.reason == "fault" for gap in notes.gaps)
+        return self._state.on_recorded_thread() and not has_failed and not changed_files(notes)
 
     def progress(self) -> tuple[int, int]:
         """Return the numbers of nodes and of backwards so far. This is safe to call from another thread."""
@@ -146,6 +149,7 @@ class Recorder:
                 self._log_final_state(local_values(frame) if frame else {})
                 self._match_error_to_records(error)
             state.log.notes.library_lines = library_lines(state.log.notes)
+            state.log.notes.changed_files = changed_files(state.log.notes)
         except Exception:
             state.stop_after_own_error()
         notes = state.log.notes

@@ -17,6 +17,7 @@ from workbench.capture.compat import AccumulateGrad, CopySlices, Node
 from workbench.capture.events.backward import node_of_root, nodes_of_inputs
 from workbench.capture.events.refusals import log_refusal
 from workbench.capture.live.saves import has_hooks, is_freed
+from workbench.capture.program.edited_files import changed_files
 from workbench.capture.program.libraries import library_lines
 from workbench.capture.program.names import Names, Scope, local_values
 from workbench.capture.program.scopes import Scopes
@@ -56,11 +57,10 @@ def trace_of_failure(
         site = state.loops.site(location)
         frames = [entry.tb_frame for entry in entries]
         scopes = Scopes.of_frames([namespace], [frame for frame in frames if origin_of(frame, find_cell).user])
-        with compat.isolated():
-            if kind == "refused":
-                _log_refused_write(state, entries, location, scopes, find_target)
-            else:
-                _log_failed_backward(state, kind, frames, site, scopes)
+        if kind == "refused":
+            _log_refused_write(state, entries, location, scopes, find_target)
+        else:
+            _log_failed_backward(state, kind, frames, site, scopes)
         if kind != "refused" and not notes.conflicts:
             state.log.gap(Gap("unexplained", kind, site))
 
@@ -69,6 +69,7 @@ def trace_of_failure(
     notes.torch_version = str(torch.__version__)
     notes.unwatched = True
     notes.library_lines = library_lines(notes)
+    notes.changed_files = changed_files(notes)
     return state.log.freeze(state.nodes.table())
 
 
@@ -89,6 +90,7 @@ def _whole_traceback(error: BaseException, original: BaseException | None) -> li
     return copies
 
 
+@compat.isolated
 def _log_failed_backward(state: State, kind: str, frames: list[FrameType], site: int, scopes: Scopes) -> None:
     engine_frames = [frame for frame in frames if compat.enters_engine(frame)]
     arguments = compat.engine_arguments(local_values(engine_frames[-1])) if engine_frames else None
@@ -146,6 +148,7 @@ def _freed(graph: BackwardGraph) -> list[Conflict]:
     return []
 
 
+@compat.isolated
 def _log_refused_write(
     state: State, entries: list[TracebackType], location: Location, scopes: Scopes, find_target: TargetFinder
 ) -> None:

@@ -39,6 +39,12 @@ def read_last_run(path: Path) -> LastRun:
     return LastRun(list(kept.values()), remarks)
 
 
+def are_of_one_job(traces: list[Trace]) -> bool:
+    """Tell whether these can be different ranks of one run."""
+    ranks = {trace.notes.rank for trace in traces}
+    return None not in ranks and len(ranks) == len(traces) and len(set(map(_run_of, traces))) == 1
+
+
 def _files_of(path: Path) -> list[Path]:
     """Return the file itself, and those that ranks wrote when they were given its name."""
     if not path.name:

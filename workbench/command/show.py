@@ -1,25 +1,21 @@
-"""`autograd-workbench show`: saved traces, with one account of all the ranks."""
+"""`autograd-workbench show`: saved traces, with one account of all the ranks of each job."""
 
 import argparse
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from workbench.api.findings import Finding, Site, findings_of
 from workbench.api.output_files import requested_files, write_files
 from workbench.api.report import Report
-from workbench.command.ranks import read_last_run
+from workbench.command.ranks import LastRun, are_of_one_job, read_last_run
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.findings.answer import Diagnosis
 from workbench.findings.words import listed
 from workbench.report.text import as_text, card_as_text, for_terminal
-
-
-class _Rank(NamedTuple):
-    number: int
-    explanation: Explanation
+from workbench.trace.trace import Trace
 
 
 class _Line(NamedTuple):
@@ -40,17 +36,19 @@ class _Identity(NamedTuple):
 def show(arguments: argparse.Namespace) -> int:
     """Print the findings of the traces, and write the files that the options ask for."""
     outputs = requested_files(arguments)
-    runs = [read_last_run(path) for path in arguments.traces]
-    explanations = [Explanation(trace) for run in runs for trace in run.traces]
+    runs = {path: read_last_run(path) for path in arguments.traces}
+    jobs = _by_job(runs)
+    explanations = [explanation for ranks in jobs.values() for explanation in ranks]
     with_findings = [explanation for explanation in explanations if explanation.answer.diagnoses]
     leading = with_findings[0] if with_findings else explanations[0]
     failures = write_files(Report(leading), outputs)
 
-    if len(explanations) == 1:
-        print(as_text(leading.answer))
-    else:
-        print(_as_one_text(_ranks(explanations)))
-    for run in runs:
+    blocks = []
+    for paths, ranks in jobs.items():
+        heading = for_terminal(f"{listed([str(path) for path in paths])}:\n") if len(jobs) > 1 else ""
+        blocks.append(heading + (as_text(ranks[0].answer) if len(ranks) == 1 else _as_one_text(ranks)))
+    print("\n\n".join(blocks))
+    for run in runs.values():
         for remark in run.remarks:
             print(for_terminal(remark))
     if failures:
@@ -58,28 +56,33 @@ def show(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _ranks(explanations: Sequence[Explanation]) -> list[_Rank]:
-    """Return the traces in the order of their ranks. One that has no rank is numbered by its position."""
-    ranks = []
-    for position, explanation in enumerate(explanations):
-        recorded = explanation.run.notes.rank
-        ranks.append(_Rank(position if recorded is None else recorded, explanation))
-    return sorted(ranks, key=lambda rank: rank.number)
+def _by_job(runs: Mapping[Path, LastRun]) -> dict[tuple[Path, ...], list[Explanation]]:
+    """Return the ranks of each job, under the names that led to them. Two traces of the same rank are of two jobs."""
+    jobs: dict[tuple[Path, ...], list[Trace]] = {}
+    for path, run in runs.items():
+        earlier = next((paths for paths, traces in jobs.items() if are_of_one_job([*traces, *run.traces])), ())
+        jobs[(*earlier, path)] = jobs.pop(earlier, []) + run.traces
+    return {paths: [Explanation(trace) for trace in sorted(traces, key=_rank_of)] for paths, traces in jobs.items()}
 
 
-def _as_one_text(ranks: Sequence[_Rank]) -> str:
+def _rank_of(trace: Trace) -> int:
+    return trace.notes.rank or 0
+
+
+def _as_one_text(ranks: Sequence[Explanation]) -> str:
     """Tell each finding and each remark once, with the ranks that had it."""
     cards: dict[_Identity, Diagnosis] = {}
     ranks_with_finding: dict[_Identity, list[int]] = defaultdict(list)
     ranks_with_remark: dict[str, list[int]] = defaultdict(list)
     for rank in ranks:
-        answer = rank.explanation.answer
-        for finding, diagnosis in zip(findings_of(rank.explanation), answer.diagnoses, strict=True):
+        answer = rank.answer
+        number = _rank_of(rank.run.trace)
+        for finding, diagnosis in zip(findings_of(rank), answer.diagnoses, strict=True):
             identity = _identity(finding)
             cards.setdefault(identity, diagnosis)
-            ranks_with_finding[identity].append(rank.number)
+            ranks_with_finding[identity].append(number)
         for remark in (answer.summary, *answer.notes, *answer.errors):
-            ranks_with_remark[remark].append(rank.number)
+            ranks_with_remark[remark].append(number)
 
     blocks = [f"{_on_ranks(ranks_with_finding[identity])} {card_as_text(card)}" for identity, card in cards.items()]
     remarks = [f"{_on_ranks(numbers)} {remark}" for remark, numbers in ranks_with_remark.items()]

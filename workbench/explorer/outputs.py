@@ -110,7 +110,7 @@ class Outputs:
             for handle in self._handles[:1]:
                 handle.update({"text/plain": progress()}, raw=True)
 
-    def _stop_progress(self) -> None:
+    def stop_progress(self) -> None:
         self._done.set()
         if self._ticker:
             self._ticker.join()
@@ -119,7 +119,7 @@ class Outputs:
             self._watching_clears = False
 
     def release(self) -> None:
-        self._stop_progress()
+        self.stop_progress()
         while self._handles:
             self._put({"text/plain": ""})
 
@@ -139,7 +139,7 @@ class Outputs:
             _explorers.popitem(last=False)[1].close()
 
     def show(self, explanation: Explanation) -> None:
-        self._stop_progress()
+        self.stop_progress()
         text = as_text(explanation.answer)
         if not self._is_rich:
             print(text)

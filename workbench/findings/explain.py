@@ -14,6 +14,7 @@ from workbench.findings.finding import Finding
 from workbench.findings.kind import Strategy
 from workbench.findings.kinds import KINDS
 from workbench.findings.libraries import edits_a_package, remark_on_packages
+from workbench.findings.outdated import edits_a_changed_file
 from workbench.findings.repair import Repair
 from workbench.source.blocks import CannotEdit
 
@@ -92,8 +93,11 @@ class _Explainer:
     def _try(self, strategy: Strategy[Any], name: str, finding: Finding) -> list[Candidate]:
         with self._costing_only(f"One repair of a '{name}' finding is missing"), suppress(CannotEdit):
             repairs = [repair for repair in strategy(self._context, finding) if repair.edits]
-            return [Candidate(strategy, repair) for repair in repairs if not edits_a_package(self._context, repair)]
+            return [Candidate(strategy, repair) for repair in repairs if self._can_be_made(repair)]
         return []
+
+    def _can_be_made(self, repair: Repair) -> bool:
+        return not edits_a_package(self._context, repair) and not edits_a_changed_file(self._context, repair)
 
     def _diagnosis(self, name: str, finding: Finding, repairs: list[Repair]) -> Diagnosis:
         card = Card(f"A fault of the kind '{name}' was found.", [], "Its description is missing.")

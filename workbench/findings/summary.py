@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from workbench.analysis.run import Run
+from workbench.findings import outdated
 from workbench.findings.context import Context
 from workbench.findings.finding import Finding
 from workbench.findings.kinds import KINDS
@@ -61,7 +62,8 @@ def _unexplained_failure(run: Run, findings: Sequence[Finding]) -> str:
 
 def notes(context: Context, findings: Sequence[Finding]) -> list[str]:
     run = context.run
-    found = [note for kind in KINDS.values() for note in kind.notes(context, findings)]
+    found = outdated.notes(context)
+    found += [note for kind in KINDS.values() for note in kind.notes(context, findings)]
     compiled = [context.phrases.place(gap.site) for gap in run.notes.gaps if gap.reason == "compiled"]
     if compiled:
         found.append(f"The inside of the compiled code called at {listed(list(dict.fromkeys(compiled)))} was not seen.")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Check:
-    """Records a cell from now until `finish`. A quiet check shows and writes nothing unless it has a finding."""
+    """Records a cell from now until `halt`. A quiet check shows and writes nothing unless it has a finding."""
 
     def __init__(
         self,
@@ -52,19 +52,24 @@ class Check:
         self._their_showtraceback = vars(shell).get("showtraceback")
         self._intercept_tracebacks(before_traceback)
 
+    def halt(self) -> None:
+        """Put the kernel back as it was. This is quick, and so need not be open to an interrupt, as `finish` has to be."""
+        self._restore_tracebacks()
+        self._outputs.stop_progress()
+        with telling_failure():
+            self._watcher.halt()
+        with telling_failure():
+            if self._live_view is not None:
+                self._live_view.close()
+
     def finish(self, error: BaseException | None, always_write: bool) -> "Recorder | None":
-        """End the recording and deliver its report. Return the recorder, for the next checked cell.
+        """Deliver the report of a check that was halted. Return the recorder, for the next checked cell.
 
         With `always_write`, even a quiet check that has no finding writes its files.
         """
-        self._restore_tracebacks()
         try:
             with telling_failure():
-                try:
-                    self.explanation = self._watcher.stop(error)
-                finally:
-                    if self._live_view is not None:
-                        self._live_view.close()
+                self.explanation = self._watcher.stop(error)
                 if self.explanation is None:
                     tell(self._watcher.failure)
                 else:

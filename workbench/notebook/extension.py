@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.notebook.arguments import PARSER, Request, asks_for_help, parse
 from workbench.notebook.cell_text import with_magic_as_call
 from workbench.notebook.failures import Failures
+from workbench.notebook.interrupts import InterruptedCell, held_back
 from workbench.replay.bindings import start_watching, stop_watching
 
 if TYPE_CHECKING:
@@ -133,9 +134,12 @@ class Extension:
         return self._check is not None and self._check.quiet
 
     def _before_cell(self, cell: Any) -> None:
-        self._running_cells.append(cell)
-        if self._for_every_cell is not None and self._check is None and not _has_magic(cell):
-            self._start(self._for_every_cell, quiet=True)
+        try:
+            self._running_cells.append(cell)
+            if self._for_every_cell is not None and self._check is None and not _has_magic(cell):
+                self._start(self._for_every_cell, quiet=True)
+        except KeyboardInterrupt:
+            self._shell.ast_transformers.append(InterruptedCell())
 
     def _before_traceback(self, error: BaseException | None) -> None:
         """End a quiet check, which has kept no place for its card, so that the card comes above the traceback."""
@@ -144,7 +148,12 @@ class Extension:
             self._finish(error)
 
     def _after_cell(self, result: Any) -> None:
-        self._end_cell(result)
+        try:
+            transformers = self._shell.ast_transformers
+            transformers[:] = [each for each in transformers if not isinstance(each, InterruptedCell)]
+            self._end_cell(result)
+        except KeyboardInterrupt:  # the cell has ended, so there is only the report left to stop
+            self._end_cell(None)
         if not self._running_cells:
             self._note_failure()
 
@@ -197,20 +206,26 @@ class Extension:
         self._finish(SyntaxError(), always_write=True)
 
     def _start(self, request: Request, quiet: bool) -> None:
-        from workbench.notebook.check import Check
+        with held_back():
+            from workbench.notebook.check import Check
 
-        self._cells_at_start = len(self._running_cells)
-        self._check = Check(self._shell, request, self._recorder, quiet, self._innermost_cell(), self._before_traceback)
+            self._cells_at_start = len(self._running_cells)
+            cell = self._innermost_cell()
+            self._check = Check(self._shell, request, self._recorder, quiet, cell, self._before_traceback)
 
     def _innermost_cell(self) -> Any:
         return self._running_cells[-1] if self._running_cells else None
 
     def _finish(self, error: BaseException | None, always_write: bool = False) -> None:
         check = self._check
-        self._check = None
-        if check is not None:
-            self._recorder = check.finish(error, always_write)
-            self._explanation = check.explanation
+        if check is None:
+            return
+        with held_back():
+            self._check = None
+            self._recorder = None
+            check.halt()
+        self._recorder = check.finish(error, always_write)
+        self._explanation = check.explanation
 
 
 def _misplaced_magic(line: str) -> None:

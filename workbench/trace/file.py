@@ -3,7 +3,6 @@
 import gzip
 import re
 import zlib
-from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +12,6 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.files import explaining_failure, write_atomically
 from workbench.trace.checks import check
-from workbench.trace.records import Source
 from workbench.trace.tables import DTYPES, OPTIONAL_TABLES
 from workbench.trace.trace import Notes, Trace
 
@@ -22,6 +20,7 @@ LARGEST = 512 << 20
 """Bytes, after decompression: twice what the recorder keeps at most."""
 SIGNATURE = b"autograd-workbench trace "
 
+_PIECE = 1 << 20
 _FIRST_LINE = re.compile(re.escape(SIGNATURE) + rb"(?P<format>[1-9]\d*)\n")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SURROGATE_EXTENSION = 1
@@ -34,13 +33,9 @@ class _Content(msgspec.Struct):
     tables: dict[str, bytes]
 
 
-def write(trace: Trace, path: Path, also_sources: Collection[int] = ()) -> None:
-    """Save a trace, with only those of its sources that ran or that `also_sources` names."""
-    needed = {frame.source for frame in trace.notes.frames}.union(also_sources)
-    sources = [source if index in needed else Source("") for index, source in enumerate(trace.notes.sources)]
-    notes = msgspec.structs.replace(trace.notes, sources=sources)
+def write(trace: Trace, path: Path) -> None:
     tables = {name: rows.tobytes() for name, rows in trace.tables.items()}
-    content = {"notes": _wrap_surrogates(msgspec.to_builtins(notes)), "tables": tables}
+    content = {"notes": _wrap_surrogates(msgspec.to_builtins(trace.notes)), "tables": tables}
     packed = gzip.compress(msgspec.msgpack.encode(content), compresslevel=3, mtime=0)
     write_atomically(path, SIGNATURE + b"%d\n" % FORMAT + packed)
 
@@ -50,10 +45,7 @@ def read(path: Path) -> Trace:
     with explaining_failure("read", path), path.open("rb") as file:
         _check_first_line(file, path)
         try:
-            data = gzip.GzipFile(fileobj=file).read(LARGEST + 1)
-            if len(data) > LARGEST:
-                raise WorkbenchError(f"{path} holds more than the limit of {LARGEST >> 20} MiB after decompression.")
-            return _decode(data)
+            return _decode(_decompress(file, path))
         except EOFError:
             raise WorkbenchError(f"{path} is truncated.") from None
         except _SIGNS_OF_DAMAGE as error:
@@ -69,7 +61,18 @@ def _check_first_line(file: BinaryIO, path: Path) -> None:
         raise WorkbenchError(f"{path} has format {number}, and this version reads up to {FORMAT}. Please upgrade.")
 
 
-def _decode(data: bytes) -> Trace:
+def _decompress(file: BinaryIO, path: Path) -> bytearray:
+    """Read piece by piece: asked for the limit at once, `read` would reserve all of it first."""
+    data = bytearray()
+    with gzip.GzipFile(fileobj=file) as stream:
+        while piece := stream.read(_PIECE):
+            data += piece
+            if len(data) > LARGEST:
+                raise WorkbenchError(f"{path} holds more than the limit of {LARGEST >> 20} MiB after decompression.")
+    return data
+
+
+def _decode(data: bytearray) -> Trace:
     untyped = msgspec.msgpack.decode(data, ext_hook=_unwrap_surrogates)
     content = msgspec.convert(untyped, _Content, builtin_types=[bytes])
     stored = dict.fromkeys(OPTIONAL_TABLES, b"") | content.tables

@@ -1,10 +1,11 @@
 """The trace: everything that one recording observed. It holds no tensors and no live nodes."""
 
+import copy
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from workbench.trace import records
 from workbench.trace.records import Count, Frame, SiteId, Time
@@ -57,6 +58,8 @@ class Notes(Struct, kw_only=True):
     outcome: Literal["completed", "autograd_error", "failed", "interrupted", "out_of_memory"] = "completed"
     unwatched: bool = False
     """Whether nothing was recorded, and all this was read from the traceback of a failure afterwards."""
+    changed_files: list[str] = []
+    """The user's files that were edited after Python had loaded them. Their sources have the text that ran, or none."""
     torch_version: str = ""
     rank: int | None = None
     launch: records.Launch | None = None
@@ -82,6 +85,13 @@ class Trace:
         self.storages = self.tables["storages"]
         self.gradients = self.tables["gradients"]
         self._lines: dict[int, list[str]] = {}
+
+    def with_sources(self, sources: list[records.Source]) -> "Trace":
+        """Return the same trace with other texts."""
+        other = copy.copy(self)
+        other.notes = structs.replace(self.notes, sources=sources)
+        other._lines = {}
+        return other
 
     @cached_property
     def node_ids(self) -> Rows:

@@ -34,8 +34,7 @@ class FiniteCheck:
         if may_wait or not compat.uses_gpu():
             self._bad = non_finite(tensors)
         else:
-            with compat.isolated():
-                self._copies = _queue_copies(tensors)
+            self._copies = _queue_copies(tensors)
 
     def is_ready(self) -> bool:
         """Return whether the answer can be had without waiting."""
@@ -47,13 +46,13 @@ class FiniteCheck:
             positions, magnitudes, arrival = self._copies.pop()
             if arrival is not None and not arrival.query():
                 arrival.synchronize()
-            with compat.isolated():
-                are_finite = map(math.isfinite, magnitudes.tolist())
+            are_finite = map(math.isfinite, compat.isolated(Tensor.tolist)(magnitudes))
             self._bad += [position for position, is_finite in zip(positions, are_finite, strict=True) if not is_finite]
             self._bad.sort()
         return self._bad
 
 
+@compat.isolated
 def _queue_copies(tensors: Sequence[Tensor | None]) -> list[_Copy]:
     groups: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for position, tensor in enumerate(tensors):

@@ -53,7 +53,7 @@ class Measurements:
             for text in new:
                 for label, tensor in self._evaluate(text, namespace):
                     if type(tensor) is Tensor and compat.storage_of(tensor) and not compat.is_wrapper(tensor):
-                        self._leftovers[label] = compat.weak_storage_of(tensor)
+                        self._leftovers[label] = compat.WeakStorage(tensor)
 
     def finish(self) -> None:
         """Log a gap for each expression that never gave a tensor, and drop the copies of values."""
@@ -82,7 +82,7 @@ class Measurements:
                 found = self._evaluate(text, space)
                 for label, tensor in found:
                     self._unseen.discard(text)
-                    if label in self._leftovers and self._leftovers[label].cdata != compat.storage_of(tensor):
+                    if label in self._leftovers and self._leftovers[label].address != compat.storage_of(tensor):
                         self._forget_leftover(label)
                     self._log_sample(self._log.word(label), tensor, time or self._log.now())
                 if found:
@@ -109,41 +109,41 @@ class Measurements:
         self._log.rows["samples"].extend((time, label, node, compat.version_of(tensor)))
         self.measure(tensor, label, NONE, time)
 
+    @compat.isolated
     def measure(self, tensor: Tensor, label: int, weight: int, time: int) -> None:
         """Log the distance from the first value seen, relative to that value's norm. This synchronises."""
         if not self.values or not tensor.is_floating_point() or tensor.element_size() < 2:
             return
         if is_lazy(tensor) or not can_read_values(tensor) or label == weight == NONE:
             return
-        with compat.isolated():
-            if (label, weight) not in self._first_values:
-                self._keep_first_value(tensor, label, weight)
-            first = self._first_values[label, weight]
-            if first.shape != tensor.shape or first.device != tensor.device:
-                return
-            scale = float(first.float().norm()) or 1.0
-            distance = float((tensor - first).float().norm()) / scale
+        if (label, weight) not in self._first_values:
+            self._keep_first_value(tensor, label, weight)
+        first = self._first_values[label, weight]
+        if first.shape != tensor.shape or first.device != tensor.device:
+            return
+        scale = float(first.float().norm()) or 1.0
+        distance = float((tensor - first).float().norm()) / scale
         if distance / DISTANCE_UNIT < NEVER // 2:
             self._log.rows["movements"].extend((time, label, weight, round(distance / DISTANCE_UNIT)))
 
     def has_first_value(self, weight: int) -> bool:
         return (NONE, weight) in self._first_values
 
+    @compat.isolated
     def measure_gradient(self, gradient: Tensor | None, weight: int, time: int) -> None:
         """Log the norm of a weight's gradient. This synchronises."""
         if gradient is None or weight == NONE:
             return
-        with compat.isolated():
-            if gradient.is_sparse:
-                gradient = gradient.coalesce().values()
-            if gradient.element_size() < 2 or not can_read_values(gradient):
-                return
-            # Squares of a vanishing or exploding gradient leave the range of float32.
-            largest = float(torch.linalg.vector_norm(gradient, math.inf)) if gradient.numel() else 0.0
-            norm = largest
-            if 0 < largest < math.inf:
-                precise = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-                norm *= float((precise / largest).norm())
+        if gradient.is_sparse:
+            gradient = gradient.coalesce().values()
+        if gradient.element_size() < 2 or not can_read_values(gradient):
+            return
+        # Squares of a vanishing or exploding gradient leave the range of float32.
+        largest = float(torch.linalg.vector_norm(gradient, math.inf)) if gradient.numel() else 0.0
+        norm = largest
+        if 0 < largest < math.inf:
+            precise = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+            norm *= float((precise / largest).norm())
         self._log.rows["gradients"].frombytes(_gradient_row(time, weight, norm))
 
     def _keep_first_value(self, tensor: Tensor, label: int, weight: int) -> None:

@@ -50,29 +50,29 @@ def _is_non_finite(tensor: Tensor | None) -> bool:
     return values is not None and not values.isfinite().all()
 
 
+@compat.isolated
 def all_known_finite(tensors: Sequence[Tensor | None]) -> bool:
     """Return whether every one of the tensors could be read, and is finite."""
-    with compat.isolated():
-        for tensor in tensors:
-            if tensor is None or not tensor.numel():
-                continue
-            values = readable_values(tensor)
-            if values is None or not values.isfinite().all():
-                return False
+    for tensor in tensors:
+        if tensor is None or not tensor.numel():
+            continue
+        values = readable_values(tensor)
+        if values is None or not values.isfinite().all():
+            return False
     return True
 
 
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
     """Return the positions of the gradients with a NaN or infinity. If there are none, this synchronises once."""
-    if compat.has_dispatch_modes():
-        with compat.isolated():
-            total = _total(gradients)
-    else:
-        total = _total(gradients)
+    total = compat.isolated(_total)(gradients) if compat.has_dispatch_modes() else _total(gradients)
     if math.isfinite(total):
         return []
-    with compat.isolated():  # finite values can add up to infinity
-        return [position for position, gradient in enumerate(gradients) if _is_non_finite(gradient)]
+    return _non_finite_among(gradients)  # finite values can add up to infinity, so there may be none
+
+
+@compat.isolated
+def _non_finite_among(gradients: Sequence[Tensor | None]) -> list[int]:
+    return [position for position, gradient in enumerate(gradients) if _is_non_finite(gradient)]
 
 
 def _total(gradients: Sequence[Tensor | None]) -> float:
@@ -115,14 +115,14 @@ class NanHooks:
             handle.remove()
         self._handles.clear()
 
+    @compat.isolated
     def _after(
         self, node: Node, own_id: int, produced: Sequence[Tensor | None], given: Sequence[Tensor | None]
     ) -> None:
         try:
-            with compat.isolated():
-                for gradient, (below, _) in zip(produced, node.next_functions, strict=False):
-                    if gradient is not None and below is not None and _is_non_finite(gradient):
-                        self._follow(node, own_id, below, gradient, given)
+            for gradient, (below, _) in zip(produced, node.next_functions, strict=False):
+                if gradient is not None and below is not None and _is_non_finite(gradient):
+                    self._follow(node, own_id, below, gradient, given)
         except Exception:  # this runs inside the user's backward, so the culprit had better stay unknown
             return
 

@@ -40,19 +40,19 @@ class NonFiniteValues:
         origins = [self._known_origin(tensors[position]) for position in non_finite(tensors)]
         return min(filter(None, origins), key=_rank, default=None)
 
+    @compat.isolated
     def after_call(
         self, call: str, arguments: list[Any], result: object, made: Moment, names_of: Callable[[Tensor], list[str]]
     ) -> None:
         """Mark the results of a call that are not finite. For a call that returns nothing, that is its first argument."""
         results = tensors_in(arguments[:1] if result is None else result)
-        with compat.isolated():
-            bad_results = [results[position] for position in non_finite(results)]
-            if not bad_results:
-                return
-            origin = self._origin(call, arguments, bad_results, made, names_of)
+        bad_results = [results[position] for position in non_finite(results)]
+        if not bad_results:
+            return
+        origin = self._origin(call, arguments, bad_results, made, names_of)
         for tensor in bad_results:
             if storage := compat.storage_of(tensor):
-                self._marked[storage] = _Marked(compat.weak_storage_of(tensor), origin)
+                self._marked[storage] = _Marked(compat.WeakStorage(tensor), origin)
         self._drop_dead()
 
     def _origin(

@@ -108,7 +108,7 @@ class SilentWrites:
                 region = self._regions.at(storage, geometry, SaveGroup(is_checked=not route))
                 self._add(PendingSave(own_id, slot, route, self._log.layout(tensor), tensor._cdata, region))
                 if self.is_exposed(tensor):
-                    self._expose(region, compat.weak_storage_of(tensor), self._nodes.site_of(own_id))
+                    self._expose(region, compat.WeakStorage(tensor), self._nodes.site_of(own_id))
         for hidden in self._hidden.by_node.get(own_id, ()):
             if hidden.geometry:
                 region = self._regions.at(hidden.storage, hidden.geometry, SaveGroup(is_checked=not hidden.route))
@@ -215,12 +215,12 @@ class SilentWrites:
             return []
         self.index(site, operands)
         at_risk = self._at_risk(tensor, storage, versioned and not self.unsafe_views, item)
-        return [self._watch(region, compat.weak_storage_of(tensor), site) for region in at_risk]
+        return [self._watch(region, compat.WeakStorage(tensor), site) for region in at_risk]
 
     def after_step(self, tensor: Tensor, versioned: bool, step: Change) -> None:
         """Note that an optimizer has written to a parameter. Call `index` first."""
         for region in self._at_risk(tensor, compat.storage_of(tensor), versioned):
-            self._watch(region, compat.weak_storage_of(tensor), step.site, copy=False).note_step(step)
+            self._watch(region, compat.WeakStorage(tensor), step.site, copy=False).note_step(step)
 
     def before_replacing(self, tensor: Tensor, site: int) -> list[Region]:
         """Return the regions that `tensor.data = ...` will move: saves of this very tensor, and not of its views."""
@@ -237,7 +237,7 @@ class SilentWrites:
         saves = [save for save in shared.saves if save.identity == tensor._cdata]
         if not saves:
             return
-        weak_storage = compat.weak_storage_of(tensor)
+        weak_storage = compat.WeakStorage(tensor)
         own = self._regions.at(shared.storage, shared.geometry, shared.group._replace(follows=tensor._cdata))
         watch = self._watch(own, weak_storage, site)
         watch.read()
@@ -258,7 +258,7 @@ class SilentWrites:
         for region in regions:
             assert region.watch is not None
             self._regions.move(region, compat.storage_of(tensor), geometry)
-            region.watch.weak_storage = compat.weak_storage_of(tensor)
+            region.watch.weak_storage = compat.WeakStorage(tensor)
             region.watch.geometry = geometry
             region.watch.note_if_changed(change, "data")
 
@@ -274,7 +274,7 @@ class SilentWrites:
         self.index(site)
         if is_first_time:  # later saves are exposed as they are indexed
             for region in self._regions.in_storage(storage):
-                self._expose(region, compat.weak_storage_of(tensor), site)
+                self._expose(region, compat.WeakStorage(tensor), site)
 
     def check_between_sites(self, watches: Iterable[Watch], site: int) -> None:
         """Look for changes made behind torch's back, which can only be placed between the last check and this one."""

@@ -39,7 +39,7 @@ class _Used:
         return self.version is None
 
     def is_still_in(self, gradient: Tensor | None) -> bool:
-        if gradient is None or compat.storage_of(gradient) != self.storage.cdata:
+        if gradient is None or compat.storage_of(gradient) != self.storage.address:
             return False
         return self.added_to is not None or self.version in (None, compat.version_of(gradient))
 
@@ -69,10 +69,10 @@ class UsedGradients:
             gradient = _gradient_of(tensor)
             if gradient is None or weight == NONE:
                 continue
-            if used and not used.by_hand and used.storage.cdata == compat.storage_of(gradient):
+            if used and not used.by_hand and used.storage.address == compat.storage_of(gradient):
                 self._judge(used, weight, step)
             if follows_on:
-                self._follow(weight, _Used(compat.weak_storage_of(gradient), step, compat.version_of(gradient)))
+                self._follow(weight, _Used(compat.WeakStorage(gradient), step, compat.version_of(gradient)))
 
     def after_write(self, weight: int, time: int, site: int) -> None:
         """Judge a write to a weight as an update by hand. Only one line's writes are compared with each other."""
@@ -89,7 +89,7 @@ class UsedGradients:
             return
         for _, tensor, weight in leaves:
             if weight != NONE and (gradient := _gradient_of(tensor)) is not None:
-                self._latest[weight] = compat.weak_storage_of(gradient)
+                self._latest[weight] = compat.WeakStorage(gradient)
 
     def before_backward(self, leaves: list[Leaf], backward: Moment) -> None:
         """Forget the gradients that have been cleared, and note that this backward adds to the others."""
@@ -106,12 +106,12 @@ class UsedGradients:
         """Forget a gradient that is overwritten, or that the program changes in any way before the next backward."""
         for weight in self._weights_by_storage.get(storage, ()):
             used = self.by_weight.get(weight)
-            if used and used.storage.cdata == storage and (used.added_to is None or call.endswith(_OVERWRITING)):
+            if used and used.storage.address == storage and (used.added_to is None or call.endswith(_OVERWRITING)):
                 del self.by_weight[weight]
 
     def _follow(self, weight: int, used: _Used) -> None:
         self.by_weight[weight] = used
-        self._weights_by_storage.setdefault(used.storage.cdata, set()).add(weight)
+        self._weights_by_storage.setdefault(used.storage.address, set()).add(weight)
 
     def _judge(self, used: _Used, weight: int, update: Moment) -> None:
         """Log a reuse if a backward has added to the old gradient. One record for each site is enough."""

@@ -155,7 +155,9 @@ class Backwards:
     def _adopt_derivatives(self, run: RunningBackward, result: object, made_nodes_here: bool) -> None:
         """Give ids to the graphs of the gradients, unless the recorded thread has made them all, as it does on the CPU."""
         state = self._state
-        gradients = tensors_in(result) if result else tensors_in([leaf.tensor.grad for leaf in run.leaves])
+        gradients = (
+            tensors_in(result) if result else tensors_in([compat.gradient_of(leaf.tensor) for leaf in run.leaves])
+        )
         tensors = gradients + [leaf.tensor for leaf in run.leaves]
         if not (made_nodes_here and state.on_recorded_thread() and all(tensor.is_cpu for tensor in tensors)):
             state.other_threads.adopt_unseen(nodes_of(gradients), run.location.site)
@@ -199,22 +201,26 @@ class Backwards:
         if not kind:
             log_failed_backward(state, run, error, frame)
             return []
-        with compat.isolated():
-            scopes = state.scopes(run.location, frame)
-            state.name_weights(scopes)
-            state.modules.name(scopes)
-            freed = _freed_elsewhere(run.graph.walk) if run.retain_graph else run.freed_before
-            conflicts = self._conflicts.after_failure(run.graph, freed, scopes)
-            # The engine runs the newest node first, so the newest conflict of the error's kind is the one that raised.
-            conflicts.sort(key=lambda conflict: (conflict.kind != kind, -conflict.node))
-            now = state.log.now()
-            for conflict in conflicts:
-                conflict.failed_at = now
-            are_new = self._conflicts.keep(conflicts, run.graph)
-            if are_new or state.has_room_for_snapshot():
-                state.snapshot_live_graphs(run.location, frame, scopes)
-            if are_new:
-                state.weights.log_optimizers(scopes, run.graph.time)
+        return self._log_conflicts(run, frame, kind)
+
+    @compat.isolated
+    def _log_conflicts(self, run: RunningBackward, frame: FrameType, kind: str) -> list[int]:
+        state = self._state
+        scopes = state.scopes(run.location, frame)
+        state.name_weights(scopes)
+        state.modules.name(scopes)
+        freed = _freed_elsewhere(run.graph.walk) if run.retain_graph else run.freed_before
+        conflicts = self._conflicts.after_failure(run.graph, freed, scopes)
+        # The engine runs the newest node first, so the newest conflict of the error's kind is the one that raised.
+        conflicts.sort(key=lambda conflict: (conflict.kind != kind, -conflict.node))
+        now = state.log.now()
+        for conflict in conflicts:
+            conflict.failed_at = now
+        are_new = self._conflicts.keep(conflicts, run.graph)
+        if are_new or state.has_room_for_snapshot():
+            state.snapshot_live_graphs(run.location, frame, scopes)
+        if are_new:
+            state.weights.log_optimizers(scopes, run.graph.time)
         if not conflicts:
             return []
         failed_node = conflicts[0].node

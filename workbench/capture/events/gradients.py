@@ -92,7 +92,7 @@ class Gradients:
         if not run.inputs:
             self._state.used_gradients.after_backward(leaves)
         if run.outer:  # a reentrant checkpoint: its leaves are judged once the whole backward is over
-            run.outer.leaves += [leaf for leaf in leaves if leaf.tensor.grad is not None]
+            run.outer.leaves += [leaf for leaf in leaves if compat.gradient_of(leaf.tensor) is not None]
         elif not self._is_done_with_nan and self._checks_values():
             self._check(run, leaves, returned)
         if self._state.measurements.values and not run.outer:
@@ -104,7 +104,7 @@ class Gradients:
             if not measurements.has_first_value(leaf.weight):
                 measurements.measure(leaf.tensor, NONE, leaf.weight, time)
             if with_gradients:
-                measurements.measure_gradient(leaf.tensor.grad, leaf.weight, time)
+                measurements.measure_gradient(compat.gradient_of(leaf.tensor), leaf.weight, time)
 
     def _checks_values(self) -> bool:
         """A scaler looks at the gradients itself, so under one they are checked only once it has skipped a step."""
@@ -148,22 +148,22 @@ class Gradients:
             return False
         if compat.uses_gpu() or compat.sharded_parameters():
             return False
-        return not non_finite(returned or [leaf.tensor.grad for leaf in leaves])
+        return not non_finite(returned or [compat.gradient_of(leaf.tensor) for leaf in leaves])
 
     def _may_be_overflow(self, run: RunningBackward, accumulators: list[compat.Node]) -> bool:
         """Return whether a scaler may yet cure these bad gradients by lowering its scale."""
         if run.nan_hooks and run.nan_hooks.no_scale_would_help(accumulators):
             return False
         scale = self._state.loss_scale
-        with compat.isolated():
-            return scale is None or float(scale) > _HOPELESS_SCALE
+        return scale is None or compat.isolated(Tensor.item)(scale) > _HOPELESS_SCALE
 
     def _ask(self, run: RunningBackward, leaves: list[Leaf], returned: list[Tensor]) -> _Check:
         owners = self._sharded(leaves)
-        gradients: list[Any] = returned or [leaf.tensor.grad for leaf in leaves]
+        gradients: list[Any] = returned or [compat.gradient_of(leaf.tensor) for leaf in leaves]
         if owners is not leaves and not returned:  # FSDP hands a gradient on, unless it is told to accumulate
             gradients = [
-                owner.tensor.grad if own is None else own for own, owner in zip(gradients, owners, strict=True)
+                compat.gradient_of(owner.tensor) if own is None else own
+                for own, owner in zip(gradients, owners, strict=True)
             ]
         answer = FiniteCheck(gradients, may_wait=run.nan_hooks is not None)
         leaf_ids = [id(owner.tensor) for owner in owners]

@@ -55,7 +55,7 @@ def log_refusal(
 
 def _is_trained(leaf: Tensor, scopes: Scopes) -> bool:
     groups = [group for _, optimizer in scopes.names.optimizers for group in vars(optimizer).get("param_groups", ())]
-    return leaf.grad is not None or any(leaf is other for group in groups for other in group["params"])
+    return compat.gradient_of(leaf) is not None or any(leaf is other for group in groups for other in group["params"])
 
 
 def _leaf_variables(scopes: Scopes) -> tuple[str, ...]:

@@ -144,8 +144,7 @@ class RecordingMode(TorchFunctionMode):
         """Make and log a call of any kind, on any thread."""
         state = self._state
         if not state.active:
-            if state.stacks.this_thread.started_at:  # the thread has outlived the recording
-                compat.remove_mode_soon(self)
+            compat.remove_mode_soon(self)  # a thread has outlived the recording, or an interrupt has left the mode on
             return func(*args, **kwargs)
 
         # Once the lines that detach are known, only the value needs following.

@@ -8,9 +8,11 @@
 - `Tensor.set_` and DistributedDataParallel's broadcast of buffers never reach a mode.
 - `Parameter(x)` and `Variable(x)` drop the graph of `x`, and never reach a mode either.
 - `Tensor.backward` is spared the detour through the mode.
+- An interrupt is dropped if it lands in the line tracer while that follows a finalizer, so it is raised again.
 - `swap_tensors` refuses tensors that have weak references, so ours are dropped first.
 """
 
+import _thread
 import sys
 from collections.abc import Callable
 from threading import get_ident
@@ -53,6 +55,7 @@ class Patches:
             Patch(torch.Tensor, "set_", self._through_mode),
             Patch(torch.nn.Parameter, "__new__", self._around_wrapping),
             Patch(torch.autograd.Variable, "__new__", self._around_wrapping),
+            Patch(sys, "unraisablehook", _keeping_interrupts),
             *Threads(state, mode).patches,
         ]
         self._module_count = 0
@@ -196,6 +199,16 @@ class Patches:
                 compat.insert_mode(self._mode)
 
         return call
+
+
+def _keeping_interrupts(original: Function) -> Function:
+    def unraisablehook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            _thread.start_new_thread(_thread.interrupt_main, ())  # from this thread, it would land in this very hook
+        else:
+            original(dropped)
+
+    return unraisablehook
 
 
 def _backward_caller() -> FrameType:

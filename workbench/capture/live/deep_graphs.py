@@ -7,45 +7,42 @@ So wherever an edge leaves a block of 1,024 sequence numbers, the consumer gets 
 is released after the edge, into a queue that is emptied in a loop. Nothing lives longer than its consumer for it.
 """
 
-import threading
+from collections.abc import Iterator
 
 from workbench.capture.compat import Node
 
 BLOCK_BITS = 10
 _KEY = "autograd-workbench inputs"
 
-
-class _Queue(threading.local):
-    def __init__(self) -> None:
-        self.waiting: list[list[Node]] = []
-        self.emptying = False
+_waiting: list[list[Node]] = []
+"""While this is not empty, a finalizer further up the stack is releasing what is in it."""
 
 
-class _Inputs:
-    """Holds a node's inputs, and releases them without recursion when the node dies."""
+def _holding(inputs: list[Node]) -> Iterator[None]:
+    """Hold a node's inputs, and release them without recursion when this generator dies with the node.
 
-    __slots__ = ("nodes",)
-    _queue = _Queue()
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-
-    def __del__(self) -> None:
-        queue = self._queue
-        queue.waiting.append(self.nodes)
-        del self.nodes
-        if not queue.emptying:
-            queue.emptying = True
-            try:
-                while queue.waiting:
-                    queue.waiting.pop()
-            finally:
-                queue.emptying = False
+    Python drops an interrupt that lands in a finalizer. It acts on one only as a function begins, at a call and at the end of
+    a loop's body. So this is no `__del__`, and its last part has no call and no loop of its own.
+    """
+    waiting = _waiting
+    releasing_each = map(list.clear, waiting)
+    try:
+        yield
+    finally:
+        is_outermost = not waiting
+        waiting += [inputs]
+        if is_outermost:
+            _ = [*releasing_each]  # this also gets to those that are added meanwhile
+            del waiting[:]
 
 
 def free_through_queue(consumer: Node, its_input: Node) -> None:
     """Have an input released from the queue when its consumer dies, and not from within the consumer's destructor."""
     metadata = consumer.metadata
     if _KEY not in metadata:
-        metadata[_KEY] = _Inputs()
-    metadata[_KEY].nodes.append(its_input)
+        inputs: list[Node] = []
+        holder = _holding(inputs)
+        next(holder)
+        metadata[_KEY] = (inputs, holder)
+    inputs, _ = metadata[_KEY]
+    inputs.append(its_input)

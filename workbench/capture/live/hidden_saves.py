@@ -67,7 +67,7 @@ class HiddenSaves:
         storage = compat.storage_of(tensor)
         layout = self._log.layout(tensor)
         weight = self._weights.find(tensor, storage)
-        weak_storage = compat.weak_storage_of(tensor)
+        weak_storage = compat.WeakStorage(tensor)
         return HiddenSave(slot, route, storage, geometry_of(tensor), layout, weight, version, since, site, weak_storage)
 
     def operands_saved_by(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[SavedOperand]:

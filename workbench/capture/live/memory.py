@@ -68,10 +68,14 @@ def geometry_of_item(tensor: Tensor, index: object) -> Geometry | None:
     if whole is None or index is ... or not _is_basic_index(index):
         return whole
     try:
-        with compat.isolated():
-            return geometry_of(tensor.detach()[index])  # type: ignore[index]
+        return _geometry_of_view(tensor, index)
     except (IndexError, ValueError, RuntimeError):  # the user's own call is about to raise this
         return whole
+
+
+@compat.isolated
+def _geometry_of_view(tensor: Tensor, index: object) -> Geometry | None:
+    return geometry_of(tensor.detach()[index])  # type: ignore[index]
 
 
 def _is_basic_index(index: object) -> bool:

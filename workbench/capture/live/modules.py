@@ -32,7 +32,7 @@ class Modules:
         self._add_row = log.rows["module_calls"].frombytes
         self._numbers: dict[int, int] = {}
         """The position in the notes of each live module, by its `id`."""
-        self._references: dict[int, weakref.ref[nn.Module]] = {}
+        self._references: list[weakref.ref[nn.Module]] = []
         self._called: set[int] = set()
         self._new_modules_left = _MAX_NEW_MODULES
         self.unnamed = False
@@ -72,14 +72,10 @@ class Modules:
         key = id(module)
         if key not in self._numbers and self._new_modules_left:
             self._new_modules_left -= 1
-            self._references[key] = weakref.ref(module, partial(self._forget, key))
+            self._references.append(weakref.ref(module, partial(self._numbers.pop, key)))
             self._numbers[key] = len(self._log.notes.modules)
             self._log.notes.modules.append(Module(type(module).__name__))
         return self._numbers.get(key, NONE)
-
-    def _forget(self, key: int, reference: object) -> None:
-        self._numbers.pop(key, None)
-        self._references.pop(key, None)
 
     def name(self, scopes: Scopes) -> None:
         """Name the modules that were called, with all that are around and within them.

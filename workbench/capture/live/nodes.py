@@ -7,13 +7,14 @@ A node's position on the clock is its sequence number, plus the count of other t
 """
 
 import struct
+import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, UntypedStorage
@@ -114,7 +115,7 @@ class Nodes:
         self._stamps = count(1)
         self._temporaries = count(TEMPORARY_LEAVES, -1)
         self._token = object()
-        self._allocations: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._allocations: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
         """Numbers the saved storages, since a new one may take the address of one that was freed. To reserve their
         addresses with `WeakStorage` instead splits the heap, which made a convnet a fifth slower."""
         self._allocation_numbers = count(1)
@@ -358,10 +359,18 @@ class Nodes:
             log.rows["saves"].frombytes(row)
             if storage and weight == NONE and not compat.is_wrapper(tensor):
                 memory = tensor.untyped_storage()
-                allocation = self._allocations.setdefault(memory, next(self._allocation_numbers))
+                allocation = self._allocation_of(memory)
                 nbytes = memory.nbytes()
                 if type(nbytes) is int:  # it may be symbolic
                     log.rows["storages"].frombytes(_storage_row(own_id, storage, allocation, nbytes))
+
+    def _allocation_of(self, memory: UntypedStorage) -> int:
+        key = id(memory)
+        if key not in self._allocations:
+            reference = weakref.ref(memory, partial(self._allocations.pop, key))
+            self._allocations[key] = (next(self._allocation_numbers), reference)
+        number, _ = self._allocations[key]
+        return number
 
     def table(self) -> Rows:
         """Return the trace's table of nodes: the older rows, and one for each position since."""

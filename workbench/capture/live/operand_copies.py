@@ -39,11 +39,11 @@ class OperandCopy:
         own_storage = self.weak_storage()
         return is_within and own_storage is not None and storage == own_storage._cdata
 
+    @compat.isolated
     def bits_of(self, geometry: Geometry) -> Tensor:
         """Return a part of the copy in the form in which a `Watch` keeps it."""
-        with compat.isolated():
-            raw = torch.frombuffer(bytearray(self.content), dtype=torch.uint8)
-            return raw.as_strided(geometry.shape, geometry.strides, geometry.start - self.start).clone()
+        raw = torch.frombuffer(bytearray(self.content), dtype=torch.uint8)
+        return raw.as_strided(geometry.shape, geometry.strides, geometry.start - self.start).clone()
 
 
 def copy_of(tensor: Tensor) -> OperandCopy | None:

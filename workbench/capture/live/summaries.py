@@ -23,22 +23,22 @@ def reading_of(name: str, tensor: Tensor) -> Reading:
     return Reading(name, layout, None if version < 0 else version, _statistics(tensor))
 
 
+@compat.isolated
 def _statistics(tensor: Tensor) -> Statistics | None:
     if tensor.is_complex() or tensor.is_quantized or not can_read_values(tensor):
         return None
     minimum, maximum = math.inf, -math.inf
     total = norm = 0.0
     count = 0
-    with compat.isolated():
-        for piece in tensor.detach().reshape(-1).split(_VALUES_AT_A_TIME):
-            values = piece.cpu().double()
-            finite = values[values.isfinite()]
-            if finite.numel():
-                minimum = min(minimum, float(finite.min()))
-                maximum = max(maximum, float(finite.max()))
-                total += float(finite.sum())
-                norm = math.hypot(norm, float(torch.linalg.vector_norm(finite)))
-                count += finite.numel()
+    for piece in tensor.detach().reshape(-1).split(_VALUES_AT_A_TIME):
+        values = piece.cpu().double()
+        finite = values[values.isfinite()]
+        if finite.numel():
+            minimum = min(minimum, float(finite.min()))
+            maximum = max(maximum, float(finite.max()))
+            total += float(finite.sum())
+            norm = math.hypot(norm, float(torch.linalg.vector_norm(finite)))
+            count += finite.numel()
     if not count:
         return Statistics(math.nan, math.nan, math.nan, math.nan, tensor.numel())
     return Statistics(minimum, total / count, maximum, norm, tensor.numel() - count)

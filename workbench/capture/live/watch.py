@@ -168,15 +168,15 @@ class Watch:
             return None
         return storage
 
+    @compat.isolated
     def _copy_of_memory(self) -> Tensor | None:
         storage = self._readable_storage()
         if storage is None:
             return None
-        with compat.isolated():
-            raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            return raw.as_strided(self.geometry.shape, self.geometry.strides, self.geometry.start).clone()
+        raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return raw.as_strided(self.geometry.shape, self.geometry.strides, self.geometry.start).clone()
 
 
+@compat.isolated
 def _equal(one: Tensor, other: Tensor) -> bool:
-    with compat.isolated():
-        return one.device == other.device and torch.equal(one, other)
+    return one.device == other.device and torch.equal(one, other)

@@ -77,22 +77,25 @@ class Weights:
                 return NONE
         weight = len(self.versions)
         version = compat.version_of(leaf)
-        self._register(weight, leaf)
-        self.versions.append(version)
-        self._log.notes.weights.append(Weight(self._log.layout(leaf), version, leaf.requires_grad, is_parameter))
+        record = Weight(self._log.layout(leaf), version, leaf.requires_grad, is_parameter)
+        # An interrupt can land after any call. So these three change with no call between them, before any look-up leads here.
+        self._weak_storages[weight] = compat.WeakStorage(leaf)
+        self.versions += [version]
+        self._log.notes.weights += [record]
         self.unnamed = True
+        self._register(weight, leaf)
         return weight
 
     def _register(self, weight: int, tensor: Tensor) -> None:
         storage = compat.storage_of(tensor)
-        self._index[storage, tensor.storage_offset()] = weight
-        self._weak_storages[weight] = compat.weak_storage_of(tensor)
         self.storages.add(storage)
+        self._index[storage, tensor.storage_offset()] = weight
 
     def move(self, weight: int, old: tuple[int, int], tensor: Tensor) -> None:
         """Follow a weight whose `.data` was replaced."""
         if self._index.pop(old, None) is not None:
             self.storages.discard(old[0])
+        self._weak_storages[weight] = compat.WeakStorage(tensor)
         self._register(weight, tensor)
 
     def before_moving(self, tensors: list[Tensor]) -> Callable[[], None]:
@@ -111,7 +114,7 @@ class Weights:
         if weight == NONE or len(names) < 2:
             return names
         records = self._log.notes.weights
-        storage = self._weak_storages[weight].cdata
+        storage = self._weak_storages[weight].address
         neighbours = {other for (place, _), other in self._index.items() if place == storage and other != weight}
         their_names = {records[other].name for other in neighbours}
         return tuple(name for name in names if name not in their_names)
@@ -136,7 +139,7 @@ class Weights:
         if not time:
             time = self._log.now()
         self.versions[weight] = version
-        storage = self._weak_storages[weight].cdata
+        storage = self._weak_storages[weight].address
         self._log.rows["writes"].extend((time, time, 1, site, NONE, storage, weight, known, version, Wrote.UNSEEN, 0))
 
     def name(self, scopes: Scopes) -> None:
@@ -190,7 +193,7 @@ class Weights:
                 record.name = holder.name
                 record.holder = holder
                 record.behind = type(node).__name__
-                record.has_gradient = leaf.grad is not None
+                record.has_gradient = compat.gradient_of(leaf) is not None
 
     def known_weight(self, tensor: Tensor) -> int:
         """Return the weight that a tensor is, without adding one."""
@@ -205,4 +208,4 @@ class Weights:
             weight = self.known_weight(tensor) if isinstance(tensor, Parameter) else NONE
             if weight != NONE:
                 self.check_version(weight, compat.version_of(tensor), NONE)
-                self._log.notes.weights[weight].has_gradient |= tensor.grad is not None
+                self._log.notes.weights[weight].has_gradient |= compat.gradient_of(tensor) is not None

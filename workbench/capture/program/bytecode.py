@@ -3,6 +3,7 @@
 import dis
 import sys
 from bisect import bisect_right
+from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -25,11 +26,15 @@ class SourceRange(NamedTuple):
     end_column: int
 
 
+Positions = Sequence[tuple[int | None, int | None, int | None, int | None]]
+"""As from `co_positions`: the range of source for each two bytes of code."""
+
+
 class Bytecode:
-    def __init__(self, code: CodeType) -> None:
+    def __init__(self, code: CodeType, positions: Positions | None = None) -> None:
         self.code = code
         self._bytes = code.co_code
-        self._positions = list(code.co_positions())
+        self._positions = list(code.co_positions()) if positions is None else positions
         self._handlers = len(self._bytes)
         """The offset at which the exception handlers begin, if they stand apart from the rest of the code."""
         self._loops = self._find_loops() if _BACKWARD_JUMPS.intersection(self._bytes[::2]) else []

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 from workbench.capture import compat
 from workbench.capture.log import Log
 from workbench.capture.program.bytecode import Bytecode
+from workbench.capture.program.edited_files import find_in_file
 from workbench.capture.program.sources import CellFinder, Origin, origin_of, read_source
 from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Frame, Source
@@ -305,9 +306,13 @@ class Stacks:
         code = frame.f_code
         if id(code) not in self._by_code_id:
             origin = origin_of(frame, self.find_cell)
+            positions = None
+            if origin.user and origin.source.cell is None:
+                source, positions = find_in_file(frame, origin.source)
+                origin = origin._replace(source=source)
             content = (code, code.co_qualname, origin)
             if content not in self._by_content:
-                self._by_content[content] = Function(Bytecode(code), origin)
+                self._by_content[content] = Function(Bytecode(code, positions), origin)
             forget = partial(self._by_code_id.pop, id(code))
             self._by_code_id[id(code)] = (self._by_content[content], weakref.ref(code, forget))
         function, _ = self._by_code_id[id(code)]

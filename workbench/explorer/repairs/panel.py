@@ -44,9 +44,9 @@ class Panel:
     def say(self, text: str) -> None:
         """Show a text in place of any question or work."""
         self._on_confirm = None
-        self._on_stop = None
         self._buttons.children = []
         self._show(as_text(text) if text else Markup())
+        self._on_stop = None
 
     def ask(self, question: Markup, answer: str, on_confirm: Callable[[], None]) -> None:
         """Show a question, with a button that has this answer on it and can be pressed once."""
@@ -56,9 +56,10 @@ class Panel:
         self._confirm.disabled = False
         self._cancel.description = "Cancel"
         self._buttons.children = [self._confirm, self._cancel]
+        self._on_stop = None
 
     def begin_work(self, on_stop: Callable[[], None]) -> None:
-        """Offer to stop, until the next `say`. The buttons stay put, or a double click might land on "Stop"."""
+        """Offer to stop, until the next `say` or `ask`. The buttons stay put, or a double click might land on "Stop"."""
         self._on_stop = on_stop
         self._confirm.disabled = True
         self._cancel.description = "Stop"

@@ -44,8 +44,9 @@ class Trying:
             return
         if trial.holding_repair is not None:
             on_holding(trial.holding_repair)
-        self._panel.say(str(trial))
         if trial._may_need_other_cells:
             question = as_text(f"{trial}\n\n{plan.proposal.about_other_cells()}")
             wider = plan._replace(proposal=plan.proposal.with_other_cells())
             self._panel.ask(question, "Replay them too", partial(self._start, wider, on_holding))
+        else:
+            self._panel.say(str(trial))

@@ -13,6 +13,7 @@ from workbench.findings.context import Context
 from workbench.findings.finding import CitedLine, Finding
 from workbench.findings.kind import Standing
 from workbench.findings.leak import growth
+from workbench.source import variables
 from workbench.source.stores import Store, find_store, in_place_store
 from workbench.trace.records import IN_CLOSURE, Holder, Owner, Snapshot
 
@@ -40,6 +41,7 @@ class _Keeper(NamedTuple):
 def find(context: Context) -> Iterator[Leak]:
     run = context.run
     loops = growth.loops_that_may_leak(run) if run.notes.snapshots else []
+    loops = [loop for loop in loops if not _was_left_before_its_backward(context, loop)]
     if not loops:
         return
     alive = {each.time: growth.kept_alive_by(run, list(each.nodes), each.time) for each in run.notes.snapshots}
@@ -52,6 +54,25 @@ def find(context: Context) -> Iterator[Leak]:
                     by_statement.setdefault(leak.store.statement if leak.store else None, leak)
                 told.update(leak.held)
     yield from (leak for leak in by_statement.values() if leak.store or len(by_statement) == 1)
+
+
+def _was_left_before_its_backward(context: Context, loop: int) -> bool:
+    """Return whether a loop may be a first forward pass that an interrupt has cut short. The program may have caught that."""
+    trace = context.trace
+    began = context.run.iterations.turns(loop)["time"][0]
+    sites = [site for site in range(len(trace.notes.sites)) if loop in trace.loops_at(site)]
+    if not sites or (trace.backwards["time"] > began).any():
+        return False
+    is_nested = trace.loops_at(sites[0])[0] != loop
+    if is_nested and trace.notes.outcome == "interrupted":
+        return True
+    for location in context.program.locations(sites[0]):
+        later = [
+            each for each in location.code.statements_in(location.scope) if each.lineno > location.statement.lineno
+        ]
+        if any(variables.calls(each, "backward") for each in later if isinstance(each, ast.Expr)):
+            return True
+    return False
 
 
 def standing(context: Context, leak: Leak) -> Standing:

@@ -28,6 +28,8 @@ def never_updated(context: Context) -> set[int]:
     training, records = context.run.training, context.run.notes.weights
     if not training.was_seen_whole or not len(training.backwards):
         return set()
+    if context.run.notes.outcome == "interrupted" and len(training.backwards) == 1:
+        return set()  # the first step was still to come
     updated_names = set(context.run.weight_names(training.updated))
     return {
         weight

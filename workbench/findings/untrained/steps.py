@@ -28,6 +28,8 @@ def idle_optimizers(context: Context, unchanged: set[int]) -> Iterator[Untrained
 
 def _finds_no_gradients(context: Context, optimizer: OptimizerUse, weights: set[int]) -> Iterator[Untrained]:
     """A step before the first backward is no fault. Some programs make one to set a scheduler going."""
+    if optimizer.found_gradients:
+        return  # its step was begun, and interrupted
     records = context.run.notes.weights
     weights = {weight for weight in weights if records[weight].first_gradient < optimizer.last_step}
     if weights:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from workbench.capture.compat import gradient_of
 from workbench.replay.gradients import Gradients, Sample, Update, Values
 from workbench.replay.inside.sampling import checksum, random_state, sample
 from workbench.trace.records import Weight
@@ -87,7 +88,7 @@ class Collector:
 
     def after_backward(self, backwards: int, leaves: Iterable[Tensor]) -> None:
         """Note the gradients of the leaves. `backwards` counts all so far, also those that ran within others."""
-        self._note_backward(backwards, [(leaf, leaf.grad) for leaf in leaves], was_returned=False)
+        self._note_backward(backwards, [(leaf, gradient_of(leaf)) for leaf in leaves], was_returned=False)
 
     def after_grad(self, backwards: int, inputs: Sequence[object], results: Sequence[Tensor | None]) -> None:
         """Note what `autograd.grad` has returned."""
@@ -102,7 +103,7 @@ class Collector:
                 continue
             self._stepped.setdefault(weight, f"parameter {position} of the {type(optimizer).__name__} optimizer")
             self._waiting.pop(weight, None)
-            gradients[weight] = sample(parameter.grad)
+            gradients[weight] = sample(gradient_of(parameter))
         self._note_step(gradients)
 
     def finish(self, weights: Sequence[Weight], has_ended: bool) -> Gradients:
@@ -177,7 +178,7 @@ class Collector:
         Beside an optimizer, one that changes by hand is often a target network that follows another. Nobody reads its
         gradient, and so nobody clears it.
         """
-        return not self._stepped or waiting.was_returned or not sample(weight.grad).any()
+        return not self._stepped or waiting.was_returned or not sample(gradient_of(weight)).any()
 
     def _note_step(self, gradients: dict[Key, Values]) -> None:
         if self._keeps_gradients():

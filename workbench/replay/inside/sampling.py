@@ -15,22 +15,22 @@ _MOST_VALUES = 8191
 """A prime, so that the rows of a fold do not line up with those of a weight matrix."""
 
 
+@compat.isolated
 def sample(tensor: Tensor | None) -> Values:
     """Return the values of a tensor, folded if they are many. There are none where they cannot be read."""
     if tensor is None:
         return np.empty(0)
-    with compat.isolated():
-        if tensor.layout is not torch.strided and not compat.is_wrapper(tensor):
-            tensor = tensor.detach().to_dense()
-        if not can_read_values(tensor):
-            return np.empty(0)
-        tensor = tensor.detach()
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor.resolve_conj())
-        flat = tensor.flatten()
-        if len(flat) > _MOST_VALUES:
-            flat = _folded(flat)
-        return flat.cpu().double().numpy().copy()
+    if tensor.layout is not torch.strided and not compat.is_wrapper(tensor):
+        tensor = tensor.detach().to_dense()
+    if not can_read_values(tensor):
+        return np.empty(0)
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    flat = tensor.flatten()
+    if len(flat) > _MOST_VALUES:
+        flat = _folded(flat)
+    return flat.cpu().double().numpy().copy()
 
 
 def _folded(flat: Tensor) -> Tensor:
@@ -51,12 +51,12 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(sample(tensor).tobytes())
 
 
+@compat.isolated
 def random_state() -> int:
     """Return a number that changes whenever torch, NumPy or Python draws from its global generator."""
-    with compat.isolated():
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
-            states.append(torch.cuda.get_rng_state())
-        of_torch = b"".join(state.numpy().tobytes() for state in states)
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    of_torch = b"".join(state.numpy().tobytes() for state in states)
     of_numpy = np.random.get_state(legacy=False)["state"]
     return hash((zlib.crc32(of_torch), tuple(of_numpy["key"].tolist()), of_numpy["pos"], random.getstate()[1]))

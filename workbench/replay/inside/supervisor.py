@@ -76,7 +76,7 @@ class Supervisor:
         gradients = Gradients()
         if self._collector:
             gradients = self._collector.finish(trace.notes.weights, has_ended=error is None and not was_cut_short)
-        file.write(trace, self._folder / TRACE_FILE, also_sources=range(len(trace.notes.sources)))
+        file.write(trace, self._folder / TRACE_FILE)
         (self._folder / GRADIENTS_FILE).write_bytes(msgspec.msgpack.encode(gradients))
         self._note_missed_network()
         write_message(self._folder / ENDING_FILE, ending)

@@ -1,7 +1,4 @@
-"""The start of a sandboxed process: `python -m workbench.replay.sandbox FOLDER`.
-
-Nothing here may import `tempfile`, which keeps functions of `os` where the redirects cannot replace them.
-"""
+"""The start of a sandboxed process: `python -m workbench.replay.sandbox FOLDER`."""
 
 import contextlib
 import importlib

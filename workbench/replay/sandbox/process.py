@@ -60,7 +60,7 @@ class Sandbox:
         folder = Path(tempfile.mkdtemp(prefix="awb-")).resolve()
         with contextlib.ExitStack() as stack:
             stack.callback(remove_folder, folder)
-            sandbox = cls(folder, stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0)), confinement)
+            sandbox = cls(folder, stack.enter_context(tempfile.TemporaryFile(buffering=0)), confinement)
             stack.callback(sandbox.kill)
             yield sandbox
 
@@ -124,7 +124,8 @@ class Sandbox:
 
     def forget_changes(self) -> None:
         """Discard what has been written and printed, so that the next program finds the user's files as they are."""
-        self._output.truncate(0)
+        self._output.seek(0)  # the process shares this position
+        self._output.truncate()
         remove_folder(self.folder / LAYERS)
         remove_folder(self._scratch.copies)
         if self.redirects:

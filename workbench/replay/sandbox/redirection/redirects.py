@@ -12,6 +12,7 @@ import importlib
 import io
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -86,6 +87,7 @@ class Redirects:
     def install(self) -> None:
         # In this order, since modules that torch imports keep functions of `os` in default arguments.
         self._replace_python_functions()
+        importlib.reload(tempfile)  # so does this one, which is imported already
         with self._directly():  # importing torch looks up thousands of paths, none of them the user's
             self._replace_library_functions()
 

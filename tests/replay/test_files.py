@@ -1,19 +1,16 @@
 """A sandboxed program sees what it would have seen, and the user's files stay as they are."""
 
+import os
 import shutil
+import subprocess
 import sys
-import textwrap
-import threading
-import time
+from types import SimpleNamespace
 
 import pytest
 from support.commands import python
+from support.sandboxes import KINDS, replay_script, require_namespaces, sandbox_of
 
-from workbench.replay.run import Job, announcement, replay
-from workbench.replay.sandbox.enforcement import is_enforced
-from workbench.replay.sandbox.process import Sandbox
-
-needs_landlock = pytest.mark.skipif(not is_enforced(), reason="this system has no Landlock")
+from workbench.replay.sandbox.process import Crashed
 
 # Each step is followed by a look at all the files. Plain Python, on a copy of the folder, is the oracle.
 STEPS = """
@@ -97,14 +94,7 @@ def folder(tmp_path, monkeypatch):
         (folder / name).write_text(f"my {name}")
     (folder / "link").symlink_to("notes.txt")
     monkeypatch.chdir(folder)
-    monkeypatch.syspath_prepend(tmp_path)
     return folder
-
-
-@pytest.fixture
-def without_landlock(folder, monkeypatch):
-    (folder.parent / "landlock.py").write_text("raise ImportError")
-    monkeypatch.setitem(sys.modules, "landlock", None)
 
 
 def state_of(folder):
@@ -112,55 +102,84 @@ def state_of(folder):
     return {path: (path.lstat().st_ctime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
-def replay_script(folder, text):
-    script = folder.parent / "script.py"
-    script.write_text(textwrap.dedent(text))
-    return replay(Job(argv=[str(script)]), time.monotonic() + 120, threading.Event())
-
-
-@pytest.mark.parametrize("has_landlock", [pytest.param(True, marks=needs_landlock), False])
-def test_a_program_finds_its_own_changes_and_the_user_finds_none(folder, has_landlock, request):
-    if not has_landlock:
-        request.getfixturevalue("without_landlock")
-    (folder.parent / "program.py").write_text(PROGRAM)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_program_finds_its_own_changes_and_the_user_finds_none(folder, kind):
+    program = folder.parent / "program.py"
+    program.write_text(PROGRAM)
     copy = shutil.copytree(folder, folder.parent / "copy", symlinks=True)
-    python(copy, folder.parent / "program.py", folder.parent, check=True)
+    python(copy, program, folder.parent, check=True)
     before = state_of(folder)
-    with Sandbox.create() as sandbox:
-        assert sandbox.run("program", time.monotonic() + 120, threading.Event(), {}) == 0, sandbox.last_line()
+    with sandbox_of(kind, folder.parent) as sandbox:
+        assert replay_script(sandbox, program, PROGRAM, sandbox.folder, folder=folder).error is None
         seen = (sandbox.folder / "seen").read_text()
     assert seen.splitlines() == (folder.parent / "seen").read_text().splitlines()
     assert state_of(folder) == before
     assert not sandbox.folder.exists()
 
 
-@needs_landlock
-def test_child_processes_and_native_code_are_refused(folder):
+SHELL_LINES = ["echo x > log.txt", "echo x > new", "rm best.pt", "mv data gone", "mkdir out", "rm -r runs"]
+
+
+@pytest.mark.parametrize(("kind", "succeeds"), [("namespaces", True), ("landlock", False)])
+def test_child_processes_and_native_code_change_copies_or_are_refused(folder, kind, succeeds):
     before = state_of(folder)
-    result = replay_script(
-        folder,
-        """
+    program = f"""
         import ctypes, os, subprocess
-        for line in ["echo x > log.txt", "echo x > new", "rm best.pt", "mv data gone", "mkdir out", "rm -r runs"]:
-            assert os.system(line) != 0
         libc = ctypes.CDLL(None)
-        assert libc.truncate(b"best.pt", 0) == libc.unlink(b"link") == libc.open(b"best.pt", os.O_WRONLY) == -1
+        results = [libc.truncate(b"best.pt", 0), libc.unlink(b"link"), min(libc.open(b"best.pt", os.O_WRONLY), 0)]
+        results += [os.system(line) for line in {SHELL_LINES!r}]
+        assert [result == 0 for result in results] == [{succeeds}] * 9, results
+        assert (open("log.txt").read() == "x\\n") == {succeeds}
         assert subprocess.check_output("cat old.txt 2> /dev/null", shell=True) == b"my old.txt"
-        """,
-    )
-    assert result.error is None
+    """
+    with sandbox_of(kind, folder.parent) as sandbox:
+        for _ in range(2):  # the second finds the files as the first did
+            assert replay_script(sandbox, folder.parent / "script.py", program, folder=folder).error is None
     assert state_of(folder) == before
 
 
-def test_a_file_too_large_to_copy_is_refused(folder):
+def test_a_file_too_large_for_the_redirects_to_copy_is_refused(folder):
     with (folder / "huge").open("wb") as huge:
         huge.truncate(2 << 30)
-    result = replay_script(folder, "open('huge', 'rb').read(1)\nopen('huge', 'r+')")
+    with sandbox_of("redirects alone", folder.parent) as sandbox:
+        result = replay_script(sandbox, folder / "script.py", "open('huge', 'rb').read(1)\nopen('huge', 'r+')")
     assert result.refusal == f"PermissionError: [Errno 13] Permission denied: '{folder / 'huge'}'"
     assert (folder / "huge").stat().st_size == 2 << 30
 
 
-def test_a_system_that_cannot_protect_the_files_says_so(without_landlock):
-    said = announcement(Job(argv=["train.py"]), "This runs again.")
-    assert "cannot protect your files" in said
-    assert "stay as they are" not in said
+def test_a_replay_is_ended_before_it_fills_the_disk(folder, monkeypatch):
+    free = iter([1000, 900, 600, 400])
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=next(free)))
+    with sandbox_of("namespaces", folder.parent) as sandbox, pytest.raises(Crashed, match="half of the free space"):
+        replay_script(sandbox, folder / "script.py", "import time\ntime.sleep(100)")
+
+
+SAVING_PROGRAM = """import os, tempfile, torch
+y = torch.ones(3, requires_grad=True).sigmoid()
+y += 1
+y.sum().backward()
+torch.save(y, "best.pt")
+os.replace(tempfile.mkstemp(dir="/var/tmp")[1], "log.txt")
+assert torch.load("best.pt").equal(y) and os.listdir("data") == ["mounted"]
+"""
+
+
+def test_an_ordinary_user_can_save_beside_a_mount_and_move_a_file_in_from_elsewhere(folder):
+    """No overlay can do either. `unshare` mounts a folder, as Colab does with Drive, and then gives up root's rights."""
+    require_namespaces()
+    (folder / "train.py").write_text(SAVING_PROGRAM)
+    before = state_of(folder)
+    as_user = f"unshare --map-user=1000 --map-group=1000 {sys.executable} -m workbench run --try train.py"
+    line = f"mount -t tmpfs drive data && touch data/mounted && {as_user}"
+    said = subprocess.run(["unshare", "-Urm", "sh", "-c", line], capture_output=True, text=True).stderr
+    assert "Your files stay as they are" in said
+    assert "The fault is gone" in said
+    assert state_of(folder) == before
+
+
+def test_clearing_up_follows_no_link_out_of_the_sandbox(folder):
+    program = "import os\nos.mkdir('locked')\nos.symlink(os.path.abspath('data'), 'locked/link')\nos.chmod('locked', 0)"
+    before = state_of(folder)
+    with sandbox_of("namespaces", folder.parent) as sandbox:
+        assert replay_script(sandbox, folder.parent / "script.py", program, folder=folder).error is None
+    assert (state_of(folder), os.path.lexists(sandbox.folder)) == (before, False)

@@ -1,0 +1,114 @@
+"""Finds the text of a running function in a file that may have been edited since Python loaded it.
+
+Python keeps no source. A function has only line numbers, which point at other lines once its file has changed. And
+IPython's `%autoreload` compiles an edited function by itself, so that its numbers never were the file's. So the text is
+compiled again, and the two functions are compared step by step. If they do the same, the file's positions are taken.
+"""
+
+import dis
+import functools
+import importlib.machinery
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import psutil
+
+from workbench.capture import compat
+from workbench.capture.program.bytecode import Positions
+from workbench.capture.program.sources import read_source, texts_seen
+from workbench.trace.records import Source
+from workbench.trace.trace import Notes
+
+_PADDING = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
+"""Whether the compiler puts these in depends on the layout of the text, and on the imports around it."""
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+class InFile(NamedTuple):
+    source: Source
+    """It has no text if the code that runs is not to be found any more."""
+    positions: Positions | None = None
+    """Those of the instructions in that text, if they are not the code's own."""
+
+
+def find_in_file(frame: FrameType, source: Source) -> InFile:
+    """Return the text that a frame runs: the file's present one if it has that code, or else one that was read before."""
+    if not _may_be_outdated(frame):
+        return InFile(source)
+    code = frame.f_code
+    steps = list(_steps(code))
+    for text in reversed(texts_seen(source.name)):
+        twins = [twin for twin in _functions_in(text).get(code.co_name, []) if _does_the_same(steps, twin)]
+        if twins:
+            twin = max(
+                twins,
+                key=lambda twin: (twin.co_firstlineno == code.co_firstlineno, twin.co_qualname == code.co_qualname),
+            )
+            return InFile(text, _positions_from(twin, code))
+    return InFile(Source(source.name))
+
+
+def changed_files(notes: Notes) -> list[str]:
+    """Return the user's files that no longer have the text which a trace holds for them."""
+    sources = [notes.sources[index] for index in {frame.source for frame in notes.frames if frame.user}]
+    files = [source for source in sources if source.cell is None and Path(source.name).is_file()]
+    return sorted({source.name for source in files if source != read_source(source.name)})
+
+
+def _may_be_outdated(frame: FrameType) -> bool:
+    """Code that pytest, a type checker or `torch.compile` has rewritten differs from its file anyway, and is not judged."""
+    loader = frame.f_globals.get("__loader__")
+    if loader is not None and type(loader) is not importlib.machinery.SourceFileLoader:
+        return False
+    try:
+        is_new = Path(frame.f_code.co_filename).stat().st_ctime >= psutil.Process().create_time()
+    except (OSError, ValueError):
+        return False
+    return is_new and not compat.is_rewritten_by_compiler(frame.f_code)
+
+
+@functools.lru_cache(maxsize=32)
+def _functions_in(source: Source) -> dict[str, list[CodeType]]:
+    """Return the code of a text's top level and of all within it, by name."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            waiting = [compile(source.text, source.name, "exec", dont_inherit=True)]
+    except (SyntaxError, ValueError):
+        return {}
+    found = defaultdict(list)
+    while waiting:
+        code = waiting.pop()
+        found[code.co_name].append(code)
+        waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
+
+
+def _does_the_same(steps: list[dis.Instruction], other: CodeType) -> bool:
+    return list(map(_meaning, steps)) == list(map(_meaning, _steps(other)))
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    return (step for step in dis.get_instructions(code) if step.opname not in _PADDING)
+
+
+def _meaning(step: dis.Instruction) -> tuple[str, object]:
+    """Return what an instruction does, without what depends on where the function stands."""
+    name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
+    if step.opcode in _JUMPS:
+        return name, None
+    return name, step.argval.co_name if isinstance(step.argval, CodeType) else step.argval
+
+
+def _positions_from(twin: CodeType, code: CodeType) -> Positions:
+    """Return a position for each two bytes of the code. Caches and padding get that of the instruction before them."""
+    twin_positions = list(twin.co_positions())
+    pairs = zip(_steps(code), _steps(twin), strict=True)
+    by_offset = {step.offset: twin_positions[twin_step.offset // 2] for step, twin_step in pairs}
+    positions = [twin_positions[0]]
+    for offset in range(2, len(code.co_code), 2):
+        positions.append(by_offset.get(offset, positions[-1]))
+    return positions
