@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-SCRIPTS := workbench/explorer/static/*.js workbench/live/static/*.js
+SCRIPTS := workbench/explorer/static/*.js workbench/stepping/static/*.js
 export DENO_NO_UPDATE_CHECK := 1
 
 .PHONY: lab test test-cuda check

@@ -8,10 +8,10 @@ from workbench.findings.kinds import KINDS
 from workbench.findings.so_far import explain_so_far
 from workbench.findings.words import plain
 from workbench.options import ReplayOptions
+from workbench.repair.plan import Candidate, Plan, TrialSubject, plan_for
 from workbench.replay.origin import Origin
 from workbench.replay.summary import fault_of
 from workbench.trace.trace import Trace
-from workbench.trial.plan import Candidate, Plan, Subject, plan_for
 
 
 class Explanation:
@@ -50,7 +50,7 @@ class Explanation:
             candidates += [self.candidate(finding, other) for other in range(1, len(diagnosis.repairs))]
         trace = self.run.trace
         events = [event for event in (diagnosis.finding.saved, *diagnosis.finding.writes) if event]
-        subject = Subject(
+        subject = TrialSubject(
             fault=fault_of(trace, diagnosis),
             involved={trace.notes.sources[frame.source] for event in events for frame in trace.stack(event.site)},
             needs_nan_watch=KINDS[diagnosis.kind].needs_nan_option,

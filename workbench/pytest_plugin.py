@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from workbench.watcher import Watcher
+    from workbench.api.watcher import Watcher
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
@@ -29,24 +29,24 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 def pytest_configure(config: "pytest.Config") -> None:
     strict = config.getoption("fail_on_silent_autograd")
     if strict or config.getoption("explain_autograd"):
+        from workbench.api.watcher import require_torch
         from workbench.errors import WorkbenchError
-        from workbench.watcher import require_torch
 
         try:
             require_torch()
         except WorkbenchError as error:
             raise pytest.UsageError(str(error)) from None
-        config.pluginmanager.register(_Explainer(strict))
+        config.pluginmanager.register(_Plugin(strict))
 
 
-class _Explainer:
+class _Plugin:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        from workbench.api.watcher import Watcher
         from workbench.options import Options
-        from workbench.watcher import Watcher
 
         watcher = Watcher(Options())
         watcher.start(_caller_of_hooks(), vars(getattr(item, "module", None) or sys.modules[__name__]))

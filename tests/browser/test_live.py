@@ -111,7 +111,7 @@ print(threads_with_events, *seen)"""
 
 def test_it_stops_at_the_write_and_neither_an_interrupt_nor_a_closed_tab_hangs(open_notebook):
     at_write = f"%%gradcheck --pause-at write\n{CARRYING}"
-    impatient = "import workbench.live.buttons\nworkbench.live.buttons.SECONDS_OF_SILENCE = 5"
+    impatient = "import workbench.stepping.buttons\nworkbench.stepping.buttons.SECONDS_OF_SILENCE = 5"
     abandoned = f"%%gradcheck --pause-at 2\nsteps, is_enough = 4, bool\n{SOUND}\nPath('ended').touch()"
     notebook = open_notebook([MODEL, at_write, impatient, abandoned])
     notebook.run(0)

@@ -6,8 +6,8 @@ from support.programs import namespace, recorded
 from support.scenes import at_ends, at_moments, scene_of, subjects_with
 from support.shell import run_cells
 
-from workbench.analysis.timeline import Limits
 from workbench.explorer.scene import Scene
+from workbench.explorer.timeline import Limits
 
 RECURRENT = """
     cell, x, h = nn.GRUCell(2, 2), torch.ones(1, 2), torch.zeros(1, 2)

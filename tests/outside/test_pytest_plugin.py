@@ -20,7 +20,7 @@ class Case(unittest.TestCase):
         test_stale()
 
 def test_light():
-    assert not {"torch", "numpy", "workbench.watcher"} & set(sys.modules)
+    assert not {"torch", "numpy", "workbench.api.watcher"} & set(sys.modules)
 """
 
 

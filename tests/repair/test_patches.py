@@ -7,7 +7,8 @@ import subprocess
 import pytest
 from support.commands import workbench
 
-from workbench import WorkbenchError, patches
+from workbench import WorkbenchError
+from workbench.repair import patch
 from workbench.trace.records import Source
 
 MODEL = "def forward(w):\n    y = w.exp()  # café\n    y += 1\n    return y\n"
@@ -31,7 +32,7 @@ def git(folder, *arguments):
 def changes_for(path, old, new):
     linecache.checkcache(str(path))
     source = Source(str(path), "".join(linecache.updatecache(str(path))))
-    return patches.changes_to_files({source: source.text.replace(old, new)})
+    return patch.changes_to_files({source: source.text.replace(old, new)})
 
 
 @pytest.mark.parametrize("edit", EDITS, ids=["middle", "first", "last"])
@@ -45,10 +46,10 @@ def test_git_and_the_button_change_nothing_but_the_edit(tmp_path, form, edit):
         path.chmod(0o750)
         changes = changes_for(path, *edit)
         if is_patch:
-            (tmp_path / "fix.patch").write_bytes(patches.as_patch("Title.", changes, tmp_path))
+            (tmp_path / "fix.patch").write_bytes(patch.as_patch("Title.", changes, tmp_path))
             git(tmp_path, "apply", "fix.patch")
         else:
-            patches.apply_changes(changes)
+            patch.apply_changes(changes)
             assert path.stat().st_mode & 0o777 == 0o750
         assert path.read_bytes() == FORMS[form](text.replace(*edit))
 
@@ -61,8 +62,8 @@ def test_a_patch_applies_from_any_folder_of_a_repository(tmp_path, current):
     path = tmp_path / "src" / "model.py"
     path.write_text(MODEL, encoding="utf-8")
     changes = changes_for(path, *EDITS[0])
-    folder = patches.folder_to_apply_in(changes, tmp_path / current)
-    (tmp_path / "fix.patch").write_bytes(patches.as_patch("Title.", changes, folder))
+    folder = patch.folder_to_apply_in(changes, tmp_path / current)
+    (tmp_path / "fix.patch").write_bytes(patch.as_patch("Title.", changes, folder))
     git(folder, "apply", tmp_path / "fix.patch")
     assert "y = y + 1" in path.read_text(encoding="utf-8")
 
@@ -74,9 +75,9 @@ def test_no_file_is_edited_if_one_has_changed(tmp_path):
     changes = [change for path in paths for change in changes_for(path, *EDITS[0])]
     paths[1].write_text(f"{MODEL}# mine\n", encoding="utf-8")
     with pytest.raises(WorkbenchError, match=r"b\.py has changed"):
-        patches.apply_changes(changes)
+        patch.apply_changes(changes)
     with pytest.raises(WorkbenchError, match=r"b\.py has changed"):
-        patches.changes_to_files({Source(str(paths[1]), MODEL): "pass\n"})
+        patch.changes_to_files({Source(str(paths[1]), MODEL): "pass\n"})
     assert [path.read_text(encoding="utf-8") for path in paths] == [MODEL, f"{MODEL}# mine\n"]
 
 

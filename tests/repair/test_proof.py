@@ -5,8 +5,8 @@ import threading
 import pytest
 from support.shell import run_cells
 
-from workbench.trial.compare import run_trial
-from workbench.trial.plan import Candidate
+from workbench.repair.plan import Candidate
+from workbench.repair.trial import run_trial
 
 pytestmark = pytest.mark.usefixtures("warm_sandbox")
 

@@ -15,20 +15,20 @@ _MODULE_ENTRY = "Module._wrapped_call_impl"
 
 
 @dataclass(eq=False)
-class Module:
+class ModelPart:
     name: str
     """The user's variable and then the path, as in `model.2.0`."""
     class_name: str
     parameters: dict[str, int]
     """Its own weights, by attribute."""
-    parent: "Module | None" = None
-    children: "list[Module]" = field(default_factory=list)
+    parent: "ModelPart | None" = None
+    children: "list[ModelPart]" = field(default_factory=list)
     was_called: bool = False
     number: int = OUTSIDE
     end: int = OUTSIDE
     """The module and all within it have the numbers from `number` up to this one."""
 
-    def with_descendants(self) -> "Iterator[Module]":
+    def with_descendants(self) -> "Iterator[ModelPart]":
         """Yield the module and all within it, each before its children."""
         stack = [self]
         while stack:
@@ -36,9 +36,9 @@ class Module:
             yield module
             stack += reversed(module.children)
 
-    def with_ancestors(self) -> "Iterator[Module]":
+    def with_ancestors(self) -> "Iterator[ModelPart]":
         """Yield the module and all around it, from the inside out."""
-        module: Module | None = self
+        module: ModelPart | None = self
         while module is not None:
             yield module
             module = module.parent
@@ -57,10 +57,10 @@ class ModuleTree:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self.root = Module("", "", {})
+        self.root = ModelPart("", "", {})
         named = self._named_records()
         self.by_name = {
-            record.name: Module(record.name, record.class_name, dict(record.parameters)) for record in named.values()
+            record.name: ModelPart(record.name, record.class_name, dict(record.parameters)) for record in named.values()
         }
         for index in self._called_records() & named.keys():
             self.by_name[named[index].name].was_called = True

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.analysis.modules import Module
+from workbench.analysis.modules import ModelPart
 from workbench.analysis.run import Run
 from workbench.trace.tables import NEVER, NONE, Read, Rows, between
 
@@ -67,7 +67,7 @@ class IterationGraph:
         np.add.at(sizes, self.node_ids.searchsorted(self._run.trace.saves["time"][self.saves]), self.save_sizes)
         return sizes
 
-    def saved_bytes(self, module: Module) -> int | None:
+    def saved_bytes(self, module: ModelPart) -> int | None:
         """Return what a module saves with its children, or None if some of their saved tensors were not read."""
         inside = module.contains(self.modules)
         return int(self.node_sizes[inside].sum()) if self.is_read[inside].all() else None

@@ -13,7 +13,7 @@ from workbench.source import edits
 
 
 @dataclass(frozen=True)
-class Site:
+class SourceLine:
     """A line of the user's code: in the cell with that execution count, or else in the file."""
 
     cell: int | None
@@ -24,7 +24,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Edit:
+class LineEdit:
     """Remove `remove` lines, starting at `line`, and put `insert` in their place."""
 
     cell: int | None
@@ -35,10 +35,10 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Repair:
+class OfferedRepair:
     title: str
     effect: str
-    edits: tuple[Edit, ...]
+    edits: tuple[LineEdit, ...]
     keeps_gradients: bool | None = None
 
 
@@ -50,16 +50,16 @@ class Finding:
     headline: str
     cause: str
     names: tuple[str, ...]
-    saved: Site | None
-    writes: tuple[Site, ...]
-    carried: tuple[Site, ...]
-    backward: Site | None
+    saved: SourceLine | None
+    writes: tuple[SourceLine, ...]
+    carried: tuple[SourceLine, ...]
+    backward: SourceLine | None
     saved_version: int | None
     version: int | None
     conflicts: int
     affected: tuple[str, ...]
-    repairs: tuple[Repair, ...]
-    origin: Site | None = None
+    repairs: tuple[OfferedRepair, ...]
+    origin: SourceLine | None = None
 
 
 def findings_of(explanation: Explanation) -> tuple[Finding, ...]:
@@ -88,26 +88,26 @@ def _finding(run: Run, diagnosis: Diagnosis) -> Finding:
     )
 
 
-def _repair(run: Run, repair: repairs.Repair) -> Repair:
+def _repair(run: Run, repair: repairs.Repair) -> OfferedRepair:
     its_edits = tuple(_edit(run, edit) for edit in repair.edits)
-    return Repair(plain(repair.title), plain(repair.effect), its_edits, repair.keeps_gradients)
+    return OfferedRepair(plain(repair.title), plain(repair.effect), its_edits, repair.keeps_gradients)
 
 
-def _site_of(run: Run, event: Event | None) -> Site | None:
+def _site_of(run: Run, event: Event | None) -> SourceLine | None:
     if event is None or not event.was_seen:
         return None
     line = run.trace.line_at(event.site)
     return _site(run, CitedLine(*line, event.time)) if line else None
 
 
-def _site(run: Run, cited: CitedLine) -> Site:
+def _site(run: Run, cited: CitedLine) -> SourceLine:
     source = run.notes.sources[cited.source]
     file = source.name if source.cell is None else None
     code = run.trace.code(cited.source, cited.line).strip()
-    return Site(source.cell, file, cited.line, code, run.iterations.number_at(cited.time))
+    return SourceLine(source.cell, file, cited.line, code, run.iterations.number_at(cited.time))
 
 
-def _edit(run: Run, edit: edits.Edit) -> Edit:
+def _edit(run: Run, edit: edits.Edit) -> LineEdit:
     source = run.notes.sources[edit.source]
     file = source.name if source.cell is None else None
-    return Edit(source.cell, file, edit.line, edit.remove, edit.insert)
+    return LineEdit(source.cell, file, edit.line, edit.remove, edit.insert)

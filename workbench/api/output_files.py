@@ -7,20 +7,17 @@ the name of the output. So an output replaces nothing but an earlier output of i
 import argparse
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from workbench import patches
 from workbench.errors import WorkbenchError
 from workbench.files import check_writable, explaining_failure, is_stream
+from workbench.repair import patch
 from workbench.trace import file
-
-if TYPE_CHECKING:
-    from workbench.api.report import Report
 
 _HEAD_BYTES = 1024
 
@@ -73,7 +70,7 @@ def check_files(outputs: Sequence[OutputFile]) -> None:
     """Raise if an output cannot be written, or would replace a file of the user's or another of the outputs."""
     formats: dict[Path, Format] = {}
     for output in outputs:
-        _check_file(output)
+        check_file(output)
         if is_stream(output.path):
             continue
         first = formats.setdefault(output.path.resolve(), output.format)
@@ -89,31 +86,12 @@ def checked_path(name: str | os.PathLike[str], output_format: Format) -> Path:
     """
     path = Path(name)
     if path.suffix != _SUFFIXES[output_format]:
-        _check_file(OutputFile(output_format, path))
+        check_file(OutputFile(output_format, path))
     return path
 
 
-def write_files(report: "Report", outputs: Sequence[OutputFile]) -> list[str]:
-    """Write each file by itself, so that one which fails spares the others. Return a sentence for each failure."""
-    writers: dict[Format, Callable[[Path], None]] = {
-        Format.TRACE: report.save,
-        Format.JSON: report.to_json,
-        Format.HTML: report.to_html,
-    }
-    failures = []
-    for output in outputs:
-        try:
-            _check_file(output)  # the program may have put a file of its own there by now
-            writers[output.format](output.path)
-        except WorkbenchError as error:
-            failures.append(str(error))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            failures.append(f"Cannot write {output.path}: the workbench had an error of its own ({cause}).")
-    return failures
-
-
-def _check_file(output: OutputFile) -> None:
+def check_file(output: OutputFile) -> None:
+    """Raise if an output cannot be written, or would replace a file of the user's."""
     check_writable(output.path)
     with explaining_failure("write", output.path):
         if output.path.is_file() and not _may_replace(output):
@@ -136,7 +114,7 @@ def _may_replace(output: OutputFile) -> bool:
         case Format.HTML:
             return head.startswith(b"<!doctype html>") and b"<title>autograd-workbench</title>" in head
         case Format.PATCH:
-            return head.startswith(patches.SIGNATURE)
+            return head.startswith(patch.SIGNATURE)
 
 
 def _is_json_report(path: Path) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from types import FrameType, TracebackType
 
 from workbench.api.report import Report
+from workbench.api.watcher import Watcher
 from workbench.errors import WorkbenchError
 from workbench.options import Options
 from workbench.replay.origin import Origin
 from workbench.report.text import card_as_text
-from workbench.watcher import Watcher
 
 _CARDS_IN_NOTE = 3
 

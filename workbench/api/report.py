@@ -4,25 +4,27 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
 from workbench.api.findings import Finding, findings_of
 from workbench.api.modules import modules_of
-from workbench.api.output_files import Format, checked_path
+from workbench.api.output_files import Format, OutputFile, check_file, checked_path
 from workbench.api.sharing import trace_to_share
-from workbench.cells import running_shell
+from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.files import write_atomically
 from workbench.findings.words import plain
+from workbench.hosts.cells import running_shell
 from workbench.options import ReplayOptions
+from workbench.repair.trial import run_trial_with_consent
+from workbench.repair.verdict import Trial
 from workbench.replay.progress import ProgressLines
 from workbench.replay.sandbox.setup import SETUP_VARIABLE
 from workbench.report.text import as_text
 from workbench.trace import file
-from workbench.trial.compare import run_trial_with_consent
-from workbench.trial.verdict import Trial
 
 StrPath = str | os.PathLike[str]
 
@@ -94,6 +96,26 @@ class Report:
 
     def _ipython_display_(self) -> None:
         Outputs(running_shell()).show(self._explanation)
+
+
+def write_files(report: Report, outputs: Sequence[OutputFile]) -> list[str]:
+    """Write each file by itself, so that one which fails spares the others. Return a sentence for each failure."""
+    writers: dict[Format, Callable[[Path], None]] = {
+        Format.TRACE: report.save,
+        Format.JSON: report.to_json,
+        Format.HTML: report.to_html,
+    }
+    failures = []
+    for output in outputs:
+        try:
+            check_file(output)  # the program may have put a file of its own there by now
+            writers[output.format](output.path)
+        except WorkbenchError as error:
+            failures.append(str(error))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            failures.append(f"Cannot write {output.path}: the workbench had an error of its own ({cause}).")
+    return failures
 
 
 def _print_progress(line: str) -> None:

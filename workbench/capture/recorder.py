@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.capture import autograd_errors, compat, thinning
-from workbench.capture.checkpoints import Checkpoints, Listener
 from workbench.capture.events.backward import Backwards
 from workbench.capture.events.carried import CarriedTensors
 from workbench.capture.events.detaches import Detaches
@@ -23,13 +22,14 @@ from workbench.capture.program.libraries import library_lines
 from workbench.capture.program.names import local_values
 from workbench.capture.program.sources import CellFinder
 from workbench.capture.state import State
+from workbench.capture.waypoints import Listener, Waypoints
 from workbench.options import Options
 from workbench.trace.records import Gap
 from workbench.trace.tables import NONE, nodes_before
 from workbench.trace.trace import Notes, Trace
 
 
-class Position(NamedTuple):
+class JoinPoint(NamedTuple):
     """Marks where a recording within another began, by the time and the counts so far."""
 
     time: int
@@ -71,7 +71,7 @@ class Recorder:
     def on_recorded_thread(self) -> bool:
         return self._state.on_recorded_thread()
 
-    def join(self, options: Options) -> Position:
+    def join(self, options: Options) -> JoinPoint:
         """Begin a recording within the running one."""
         state = self._state
         notes = state.log.notes
@@ -80,7 +80,7 @@ class Recorder:
         state.guarded(self._backwards.gradients.finish)
         state.measurements.add(options.watch, options.values, state.namespaces[0])
         self._backwards.restart()
-        return Position(
+        return JoinPoint(
             time=state.log.now(),
             nodes=self._node_count(),
             writes=notes.write_count,
@@ -124,8 +124,8 @@ class Recorder:
             raise
 
     def tell(self, listener: Listener) -> None:
-        """Hand the program to a listener at each checkpoint, until this recording ends."""
-        self._state.on_phase = Checkpoints(self._state, listener).on_phase
+        """Hand the program to a listener at each waypoint, until this recording ends."""
+        self._state.on_phase = Waypoints(self._state, listener).on_phase
 
     def uninstall(self) -> None:
         """Stop watching, and put back everything that was patched."""
@@ -138,7 +138,7 @@ class Recorder:
         self._state.stacks.unmark(sys._getframe())
 
     def trace(
-        self, error: BaseException | None, frame: FrameType | None = None, since: Position | None = None
+        self, error: BaseException | None, frame: FrameType | None = None, since: JoinPoint | None = None
     ) -> Trace:
         """Return what has been recorded, or only what came since a `join`. `frame` is that of the recorded function."""
         state = self._state
@@ -221,7 +221,7 @@ def _reset(notes: Notes, start: int) -> None:
         weight.last_gradient = 0
 
 
-def _drop_records_before(notes: Notes, since: Position) -> None:
+def _drop_records_before(notes: Notes, since: JoinPoint) -> None:
     """Reduce the notes to those of a recording within another."""
     start = since.time
     notes.start = start

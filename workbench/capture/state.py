@@ -26,9 +26,9 @@ from workbench.capture.log import Log
 from workbench.capture.program.loops import LiveLoop, Loops
 from workbench.capture.program.scopes import Scopes
 from workbench.capture.program.stacks import Location, Stacks
-from workbench.trace.checkpoints import Phase
 from workbench.trace.records import Gap, Snapshot
 from workbench.trace.tables import NONE, node_id, nodes_before
+from workbench.trace.waypoints import Phase
 
 _SNAPSHOT_ITERATIONS = (9, 99)
 """A graph that piles up in a function's variable is gone by the end, so live graphs are also logged in these iterations."""
@@ -61,7 +61,7 @@ class State:
         """Has an entry for each watched thread or task, from before it starts until it has ended."""
         self.active = False
         self.on_phase: Callable[..., None] | None = None
-        """Is `Checkpoints.on_phase` while somebody follows the run."""
+        """Is `Waypoints.on_phase` while somebody follows the run."""
         self.namespaces: list[Mapping[str, Any]] = []
         self.enclosing_sites: list[int] = []
         """The backwards and compiled calls under way, which own the nodes that were made without a call that we saw."""

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from workbench.launchers import own_rank
+from workbench.hosts.rank import own_rank
 
 
 def tell(message: str, goes_on: bool = False) -> None:

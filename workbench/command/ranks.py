@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workbench.files import explaining_failure
 from workbench.findings.words import listed
-from workbench.launchers import own_rank
+from workbench.hosts.rank import own_rank
 from workbench.trace import file
 from workbench.trace.trace import Trace
 

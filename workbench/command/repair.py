@@ -5,7 +5,6 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench import patches
 from workbench.api.output_files import OutputFile, check_files
 from workbench.command.console import tell
 from workbench.errors import WorkbenchError
@@ -13,10 +12,11 @@ from workbench.explanation import Explanation
 from workbench.files import write_atomically
 from workbench.findings.summary import own_error
 from workbench.options import ReplayOptions
+from workbench.repair import patch
+from workbench.repair.plan import Candidate
+from workbench.repair.trial import run_trial_with_consent
+from workbench.repair.verdict import Trial, Verdict
 from workbench.replay.progress import ProgressLines
-from workbench.trial.compare import run_trial_with_consent
-from workbench.trial.plan import Candidate
-from workbench.trial.verdict import Trial, Verdict
 
 
 class RepairRequest(NamedTuple):
@@ -63,13 +63,13 @@ def _write_patch(explanation: Explanation, trial: Trial | None, output: OutputFi
     check_files([output])  # the program may have put a file of its own there by now
     try:
         repair = _repair_to_make(explanation, trial)
-        changes = patches.changes_to_files(repair.edited)
+        changes = patch.changes_to_files(repair.edited)
     except WorkbenchError as reason:
-        write_atomically(output.path, patches.as_patch("there is none.", [], current))
+        write_atomically(output.path, patch.as_patch("there is none.", [], current))
         tell(f"{reason} The patch {output.path} changes nothing.")
         return
-    folder = patches.folder_to_apply_in(changes, current)
-    write_atomically(output.path, patches.as_patch(repair.title, changes, folder))
+    folder = patch.folder_to_apply_in(changes, current)
+    write_atomically(output.path, patch.as_patch(repair.title, changes, folder))
     git = ["git"] if folder == current else ["git", "-C", str(folder)]
     is_near = folder == current and output.path.is_relative_to(current)
     command = shlex.join([*git, "apply", str(output.path.relative_to(current) if is_near else output.path)])

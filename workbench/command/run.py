@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from workbench import launch
-from workbench.api.output_files import Format, OutputFile, check_files, requested_files, write_files
-from workbench.api.report import Report
+from workbench.api.output_files import Format, OutputFile, check_files, requested_files
+from workbench.api.report import Report, write_files
+from workbench.api.watcher import Watcher
 from workbench.command.console import flush_output, tell
 from workbench.command.ranks import own_path
 from workbench.command.repair import RepairRequest, deliver_repair
@@ -19,11 +19,11 @@ from workbench.command.termination import Termination, die_of
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.findings.summary import own_error
-from workbench.launchers import own_rank
-from workbench.live.announcer import Announcer
+from workbench.hosts import script
+from workbench.hosts.rank import own_rank
 from workbench.options import Options, ReplayOptions
 from workbench.replay.origin import Origin
-from workbench.watcher import Watcher
+from workbench.stepping.announcer import Announcer
 
 
 def run(arguments: argparse.Namespace) -> int | str | None:
@@ -36,14 +36,14 @@ def run(arguments: argparse.Namespace) -> int | str | None:
     origin = Origin(argv=[target, *program_arguments], is_module=arguments.is_module, folder=str(repair.folder))
     watcher = Watcher(Options.of(arguments), listener=Announcer(tell, looks_regularly=arguments.live))
     try:
-        main = launch.prepare(target, program_arguments, arguments.is_module)
+        main = script.prepare(target, program_arguments, arguments.is_module)
     except SyntaxError as mistake:
         return _end_as_python_would(mistake.with_traceback(None))
 
     own_process = os.getpid()
     with Termination(partial(_deliver_so_far, watcher, outputs, repair)) as termination:
-        watcher.start(launch.run.__code__, main.namespace, origin)
-        error = launch.run(main.code, main.namespace)
+        watcher.start(script.run.__code__, main.namespace, origin)
+        error = script.run(main.code, main.namespace)
         if os.getpid() != own_process:  # a child of the program's own fork has come all the way out
             return _end_as_python_would(error)
         termination.postpone()

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.api.findings import Finding, Site, findings_of
-from workbench.api.output_files import requested_files, write_files
-from workbench.api.report import Report
+from workbench.api.findings import Finding, SourceLine, findings_of
+from workbench.api.output_files import requested_files
+from workbench.api.report import Report, write_files
 from workbench.command.ranks import LastRun, are_of_one_job, read_last_run
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
@@ -100,7 +100,7 @@ def _identity(finding: Finding) -> _Identity:
     return _Identity(finding.kind, tuple(_line(site) for site in sites))
 
 
-def _line(site: Site | None) -> _Line | None:
+def _line(site: SourceLine | None) -> _Line | None:
     if site is None:
         return None
     file_name = "" if site.file is None else Path(site.file).name

@@ -20,7 +20,7 @@ _CHARACTER = 6.7
 _DASHES = {"solid": "none", "dash": "6 4", "dot": "2 3"}
 
 
-class Point(NamedTuple):
+class PicturePoint(NamedTuple):
     x: int
     y: int
 
@@ -64,9 +64,9 @@ class _Picture:
             "map_caption": (map_y, scene["model"]["caption"]) if tiles else None,
         }
 
-    def _point(self, cell: int) -> Point:
+    def _point(self, cell: int) -> PicturePoint:
         row, column = divmod(cell, len(self._scene["columns"]))
-        return Point(_LEFT + self._step // 2 + self._step * column, _HEADER + _ROW * row)
+        return PicturePoint(_LEFT + self._step // 2 + self._step * column, _HEADER + _ROW * row)
 
     def _rows(self) -> list[tuple[int, int | None, str, str]]:
         badges = dict(reversed(self._finding["badges"])) if self._finding else {}
@@ -75,7 +75,7 @@ class _Picture:
             for index, row in enumerate(self._scene["rows"])
         ]
 
-    def _links(self) -> list[tuple[bool, Point, Point]]:
+    def _links(self) -> list[tuple[bool, PicturePoint, PicturePoint]]:
         """Return the links with whether each is on the finding's path. Those come last, so that they are on top."""
         path = set(self._finding["path"]) if self._finding else set()
         carry = self._finding["carry"] if self._finding else None
@@ -87,7 +87,7 @@ class _Picture:
         ]
         return sorted(links)[-_MAX_LINKS:]
 
-    def _carry(self) -> tuple[Point, Point, str] | None:
+    def _carry(self) -> tuple[PicturePoint, PicturePoint, str] | None:
         if not self._finding or not self._finding["carry"]:
             return None
         carry = self._finding["carry"]

@@ -1,4 +1,4 @@
 """What can be found in a trace. Each kind of finding has a folder with its detection, its sentences and its repairs.
 
-`kinds.py` lists those folders. The other folders hold what several kinds share, and are named for their subject.
+Those folders are in `kinds/`, and `shared/` has what several of them use. The modules here know no particular kind.
 """

@@ -7,7 +7,7 @@ from workbench.analysis.edges import Edge
 from workbench.analysis.events import Event
 
 
-class Call(NamedTuple):
+class StackEntry(NamedTuple):
     """One entry of a call stack."""
 
     place: str
@@ -32,7 +32,7 @@ class Row:
     place: str
     code: str
     remark: str = ""
-    stack: list[Call] = field(default_factory=list)
+    stack: list[StackEntry] = field(default_factory=list)
     line: tuple[int, int] | None = None
     """The source and line at which the picture shows this row's number."""
     inside: Inside | None = None

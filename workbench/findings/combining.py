@@ -14,19 +14,19 @@ class Found(NamedTuple):
     finding: Finding
 
 
-class Candidate(NamedTuple):
+class Suggestion(NamedTuple):
     strategy: Strategy[Any]
     repair: Repair
 
 
-def without_duplicates(candidates: list[Candidate]) -> list[Candidate]:
-    by_edits: dict[object, Candidate] = {}
+def without_duplicates(candidates: list[Suggestion]) -> list[Suggestion]:
+    by_edits: dict[object, Suggestion] = {}
     for candidate in candidates:
         by_edits.setdefault(tuple(candidate.repair.edits), candidate)
     return list(by_edits.values())
 
 
-def covering_the_others(found: list[Found], candidates: list[list[Candidate]]) -> list[Candidate]:
+def covering_the_others(found: list[Found], candidates: list[list[Suggestion]]) -> list[Suggestion]:
     """Return the first finding's repairs, extended to the other findings that would show as soon as it is gone."""
     others = [
         its_candidates[0]
@@ -36,7 +36,7 @@ def covering_the_others(found: list[Found], candidates: list[list[Candidate]]) -
     extended = []
     for position, (strategy, repair) in enumerate(candidates[0]):
         alike = [other.repair for other in others if position == 0 or other.strategy is strategy]
-        extended.append(Candidate(strategy, _joined(repair, alike)))
+        extended.append(Suggestion(strategy, _joined(repair, alike)))
     return extended
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.findings import offers, summary
 from workbench.findings.answer import Answer, Diagnosis
 from workbench.findings.card import Card
-from workbench.findings.combining import Candidate, Found, covering_the_others, without_duplicates
+from workbench.findings.combining import Found, Suggestion, covering_the_others, without_duplicates
 from workbench.findings.context import Context
 from workbench.findings.finding import Finding
 from workbench.findings.kind import Strategy
@@ -76,7 +76,7 @@ class _Explainer:
 
         return sorted(found, key=rank)
 
-    def _candidates(self, name: str, finding: Finding) -> list[Candidate]:
+    def _candidates(self, name: str, finding: Finding) -> list[Suggestion]:
         """Return the best repairs of one finding."""
         if self._context.run.notes.unwatched:
             return []  # an edit needs facts that only a recording has
@@ -90,10 +90,10 @@ class _Explainer:
         candidates.sort(key=lambda candidate: candidate.repair.is_harmful)
         return without_duplicates(candidates)[:MOST_REPAIRS]
 
-    def _try(self, strategy: Strategy[Any], name: str, finding: Finding) -> list[Candidate]:
+    def _try(self, strategy: Strategy[Any], name: str, finding: Finding) -> list[Suggestion]:
         with self._costing_only(f"One repair of a '{name}' finding is missing"), suppress(CannotEdit):
             repairs = [repair for repair in strategy(self._context, finding) if repair.edits]
-            return [Candidate(strategy, repair) for repair in repairs if self._can_be_made(repair)]
+            return [Suggestion(strategy, repair) for repair in repairs if self._can_be_made(repair)]
         return []
 
     def _can_be_made(self, repair: Repair) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from workbench.analysis.events import Event
 from workbench.analysis.run import Run
-from workbench.findings.card import Call, Inside, Row
+from workbench.findings.card import Inside, Row, StackEntry
 from workbench.findings.words import printable, quoted, quoted_or, shortened
 from workbench.source import variables
 from workbench.source.operators import SYMBOLS
@@ -74,7 +74,7 @@ class Phrases:
         line = self._trace.line_at(site)
         return self.line(*line) if line else "an unknown line"
 
-    def stack(self, site: int) -> list[Call]:
+    def stack(self, site: int) -> list[StackEntry]:
         """Return the user's frames, and those frames of libraries that name a module or an optimizer."""
         calls = []
         for frame in self._trace.stack(site):
@@ -82,7 +82,7 @@ class Phrases:
             is_ours = _OUR_FOLDER.search(self._run.notes.sources[frame.source].name)
             if is_telling and not is_ours:
                 place, code = self.line(frame.source, frame.line), self.code(frame.source, frame.line)
-                calls.append(Call(place, printable(frame.function), code))
+                calls.append(StackEntry(place, printable(frame.function), code))
         return calls
 
     def when(self, first: int, last: int = 0) -> str:

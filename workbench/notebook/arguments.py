@@ -5,8 +5,8 @@ import shlex
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from workbench.errors import WorkbenchError
-from workbench.live.wishes import Wishes
 from workbench.options import Options, ReplayOptions
+from workbench.stepping.wishes import Wishes
 
 if TYPE_CHECKING:
     from workbench.api.output_files import OutputFile
@@ -65,7 +65,7 @@ def parse(line: str, may_replay: bool = False, may_be_live: bool = False) -> Req
     """Read the magic's line. Raise for whatever can be known to go wrong before the cell runs."""
     # These are imported late, so that loading the extension stays light.
     from workbench.api.output_files import requested_files
-    from workbench.watcher import require_torch
+    from workbench.api.watcher import require_torch
 
     words = _split(line)
     if words and words[0] in ("last", "on", "off"):

@@ -2,7 +2,7 @@
 
 from IPython.core.inputtransformer2 import cell_magic, leading_empty_lines, leading_indent
 
-from workbench.cells import find_magic
+from workbench.hosts.cells import find_magic
 from workbench.notebook.arguments import asks_for_help
 
 

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from workbench.api.watcher import Watcher
 from workbench.capture.tracebacks import hide_our_frames
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.findings.words import count
-from workbench.live.stepper import Stepper, View
-from workbench.live.terminal import TerminalView
-from workbench.live.wishes import Wishes
 from workbench.notebook.arguments import Request
 from workbench.notebook.delivery import deliver, tell, telling_failure
-from workbench.watcher import Watcher
+from workbench.stepping.stepper import FrontEnd, Stepper
+from workbench.stepping.terminal import TerminalView
+from workbench.stepping.wishes import Wishes
 
 if TYPE_CHECKING:
     from workbench.capture.recorder import Recorder
@@ -39,7 +39,7 @@ class Check:
         self._shell = shell
         self._request = request
         self._outputs = Outputs(shell, cell)
-        self._live_view: View | None = None
+        self._live_view: FrontEnd | None = None
         stepper = None
         if request.live is not None and not quiet:
             self._outputs.reserve(None)
@@ -78,12 +78,12 @@ class Check:
             self._outputs.release()
         return self._watcher.recorder
 
-    def _open_live_view(self, wishes: Wishes) -> View:
+    def _open_live_view(self, wishes: Wishes) -> FrontEnd:
         if not hasattr(self._shell, "kernel"):
             wishes.uses_prompt = True
             return TerminalView(tell)
         try:
-            from workbench.live.notebook_view import NotebookView
+            from workbench.stepping.notebook_view import NotebookView
 
             return NotebookView(self._shell, self._outputs, wishes)
         except Exception as error:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from workbench.api.output_files import write_files
-from workbench.api.report import Report
+from workbench.api.report import Report, write_files
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from workbench.cells import find_magic
 from workbench.errors import WorkbenchError
+from workbench.hosts.cells import find_magic
 from workbench.notebook.arguments import PARSER, Request, asks_for_help, parse
 from workbench.notebook.cell_text import with_magic_as_call
 from workbench.notebook.failures import Failures

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 
 from workbench.capture.autograd_errors import autograd_error_behind, kind_of
-from workbench.cells import Cells
+from workbench.hosts.cells import Cells
 
 if TYPE_CHECKING:
     from workbench.explanation import Explanation
@@ -19,7 +19,7 @@ _MISTAKES = (UsageError, SyntaxError)
 
 
 @dataclass
-class Failure:
+class CellFailure:
     error: BaseException
     cell: int | None
     """None if the error came from no cell, as one of a widget's callback does."""
@@ -44,13 +44,13 @@ class Failures:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self.last: Failure | None = None
+        self.last: CellFailure | None = None
         error = getattr(sys, "last_value", None)
         if isinstance(error, _MISTAKES):
             error = self._error_before_mistake()
         self._take(error)
 
-    def look_for_new(self) -> Failure | None:
+    def look_for_new(self) -> CellFailure | None:
         """Return the failure that IPython has shown since the last call, if there is one."""
         error = getattr(sys, "last_value", None)
         is_known = self.last is not None and error is self.last.error
@@ -61,7 +61,7 @@ class Failures:
 
     def _take(self, error: BaseException | None) -> None:
         if error is not None:
-            self.last = Failure(error, self._cell_of(error.__traceback__))
+            self.last = CellFailure(error, self._cell_of(error.__traceback__))
 
     def _cell_of(self, entry: TracebackType | None) -> int | None:
         """Return the number of the cell in which a traceback starts."""

@@ -8,13 +8,13 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from workbench.cells import Cells
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
+from workbench.hosts.cells import Cells
 from workbench.notebook.arguments import Request
 from workbench.notebook.delivery import deliver, telling_failure
-from workbench.notebook.failures import Failure
+from workbench.notebook.failures import CellFailure
 from workbench.options import Options
 from workbench.replay.failed_cell import FailedCell, NotRepeated
 from workbench.replay.origin import Origin
@@ -29,7 +29,7 @@ _NO_FAILURE = (
 )
 
 
-def explain_last(shell: Any, request: Request, failure: Failure | None, running_cell: Any) -> None:
+def explain_last(shell: Any, request: Request, failure: CellFailure | None, running_cell: Any) -> None:
     """Deliver the report of a failure, or say why there is none. An error for that would take its place in `%debug`."""
     obstacle = _NO_FAILURE if failure is None else _obstacle(failure, request)
     if failure is None or obstacle:
@@ -47,7 +47,7 @@ def explain_last(shell: Any, request: Request, failure: Failure | None, running_
         outputs.release()
 
 
-def _obstacle(failure: Failure, request: Request) -> str:
+def _obstacle(failure: CellFailure, request: Request) -> str:
     """Return why a failure cannot be explained in the way that is asked for, or '' if it can."""
     if request.replays:
         return "The last failure did not come from a cell, so it cannot be replayed." if failure.cell is None else ""
@@ -60,7 +60,7 @@ def _obstacle(failure: Failure, request: Request) -> str:
     )
 
 
-def _replayed(shell: Any, request: Request, failure: Failure, outputs: Outputs) -> Explanation | None:
+def _replayed(shell: Any, request: Request, failure: CellFailure, outputs: Outputs) -> Explanation | None:
     """Return the explanation from a replay, or else say why there is none."""
     cells = Cells(shell, last=failure.cell)
     origin = Origin.of_cells(cells.history(), cells.failed())
@@ -78,7 +78,7 @@ def _replayed(shell: Any, request: Request, failure: Failure, outputs: Outputs) 
     return explanation
 
 
-def _deliver_without_replay(shell: Any, request: Request, failure: Failure, outputs: Outputs) -> None:
+def _deliver_without_replay(shell: Any, request: Request, failure: CellFailure, outputs: Outputs) -> None:
     if failure.explanation is not None:
         deliver(shell, request, failure.explanation, outputs)
     elif failure.kind:
@@ -88,7 +88,7 @@ def _deliver_without_replay(shell: Any, request: Request, failure: Failure, outp
             print("--nan, --watch, --values and --try need a recording. Add --replay to use them.", file=sys.stderr)
 
 
-def _inspected(shell: Any, failure: Failure) -> Explanation:
+def _inspected(shell: Any, failure: CellFailure) -> Explanation:
     try:
         from workbench.capture.unwatched import trace_of_failure
     except ImportError as error:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from workbench.cells import running_shell
+from workbench.hosts.cells import running_shell
 from workbench.replay.proposal import Proposal
 
 Tell = Callable[[str], None]

@@ -7,7 +7,7 @@ check: if it does not show the fault, more cells are needed.
 
 from collections.abc import Collection
 
-from workbench.cells import find_magic
+from workbench.hosts.cells import find_magic
 from workbench.replay.effects import effects_of
 from workbench.replay.origin import Origin
 from workbench.trace.records import Source

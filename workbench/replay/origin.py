@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.cells import running_shell
+from workbench.hosts.cells import running_shell
 from workbench.replay.bindings import bound_by_cells
 from workbench.trace.records import Source
 

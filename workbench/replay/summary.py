@@ -31,7 +31,7 @@ class Fault(Struct, frozen=True):
         return not self.lines.isdisjoint(other.lines)
 
 
-class Found(NamedTuple):
+class ReplayedFinding(NamedTuple):
     fault: Fault
     backwards: int
     """How many backwards had begun when it showed."""
@@ -42,11 +42,11 @@ class Found(NamedTuple):
 
 
 class Summary(NamedTuple):
-    findings: list[Found]
+    findings: list[ReplayedFinding]
     reached: list[str]
     """The parameters in the graph of some backward."""
 
-    def find(self, fault: Fault) -> Found | None:
+    def find(self, fault: Fault) -> ReplayedFinding | None:
         """Return the finding that is most like this fault, if any is."""
         alike = [found for found in self.findings if found.fault.is_like(fault)]
         return max(alike, key=lambda found: found.fault == fault, default=None)
@@ -68,10 +68,10 @@ def fault_of(trace: Trace, diagnosis: Diagnosis) -> Fault:
     return Fault(diagnosis.kind, plain(diagnosis.card.headline), lines)
 
 
-def _found(run: Run, diagnosis: Diagnosis) -> Found:
+def _found(run: Run, diagnosis: Diagnosis) -> ReplayedFinding:
     trace = run.trace
     times = trace.backwards["time"]
     begun = trace.backwards[(times >= trace.notes.start) & (times <= diagnosis.finding.time)]
     backwards = int(begun["number"].max(initial=-1)) + 1
     is_mild = KINDS[diagnosis.kind].severity > Severity.WRONG_GRADIENTS
-    return Found(fault_of(trace, diagnosis), backwards, is_mild, run.weight_names(diagnosis.finding.affected))
+    return ReplayedFinding(fault_of(trace, diagnosis), backwards, is_mild, run.weight_names(diagnosis.finding.affected))

@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.source.code import Code, Position, end_of, first_line_of, start_of
 from workbench.source.edits import Replacement
-from workbench.source.program import Location
+from workbench.source.program import SourceLocation
 
 
 class CannotEdit(Exception):
@@ -53,7 +53,7 @@ def _in_gap(code: Code, before: ast.stmt, after: ast.stmt, lines: Iterable[str])
     return Replacement(code, end_of(before), start_of(after), f"\n{_indented(lines, indent)}{indent}")
 
 
-def insert_at_end_of_block(location: Location, lines: list[str]) -> Replacement:
+def insert_at_end_of_block(location: SourceLocation, lines: list[str]) -> Replacement:
     """Insert where the block around a location ends, outside of any `with` or `try`, and before it is left."""
     code, statement = location.code, location.statement
     while isinstance(code.parent[statement], (ast.With, ast.Try)):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from workbench.source import variables
 from workbench.source.assignments import assignments
 from workbench.source.code import Code, start_of
-from workbench.source.program import Location
+from workbench.source.program import SourceLocation
 
 Key = int | str
 Part = tuple[Key, ...]
@@ -46,7 +46,7 @@ class Flow:
         return {variables.called(node) for node in self.through} - {""}
 
 
-def follow(stack: list[Location], codes: list[Code], is_goal: IsGoal, start: Part = ()) -> Flow:
+def follow(stack: list[SourceLocation], codes: list[Code], is_goal: IsGoal, start: Part = ()) -> Flow:
     """Follow the value of the innermost expression of a stack, which is given outermost first."""
     follower = _Follower(is_goal)
     parts = [start]
@@ -57,9 +57,9 @@ def follow(stack: list[Location], codes: list[Code], is_goal: IsGoal, start: Par
     return follower.flow
 
 
-def _without_inner_frames(stack: list[Location]) -> list[Location]:
+def _without_inner_frames(stack: list[SourceLocation]) -> list[SourceLocation]:
     """Return the stack with each comprehension or lambda as a part of the frame whose statement holds it."""
-    merged: list[Location] = []
+    merged: list[SourceLocation] = []
     for location in stack:
         if merged and merged[-1].statement is location.statement and merged[-1].node is not location.node:
             location = location._replace(depth=merged.pop().depth)
@@ -77,7 +77,7 @@ class _Follower:
         """The text of each reference that holds the value in the function that is being read."""
         self._returned: list[Part] = []
 
-    def follow_in_frame(self, location: Location, parts: list[Part]) -> list[Part]:
+    def follow_in_frame(self, location: SourceLocation, parts: list[Part]) -> list[Part]:
         """Follow the value of a frame's expression to the end of its function. Return the parts that are returned."""
         self._depth, self._holders, self._returned = location.depth, {}, []
         code = location.code

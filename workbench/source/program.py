@@ -11,7 +11,7 @@ from workbench.trace.records import Frame
 from workbench.trace.trace import Trace
 
 
-class Location(NamedTuple):
+class SourceLocation(NamedTuple):
     """The expression or statement that one of the user's frames was evaluating."""
 
     code: Code
@@ -69,7 +69,7 @@ class Program:
         self._trace = trace
         self._codes: dict[int, Code] = {}
         self._nodes: dict[Frame, Any] = {}
-        self._locations: dict[int, list[Location]] = {}
+        self._locations: dict[int, list[SourceLocation]] = {}
         self._imports: dict[Code, Imports] = {}
 
     def code(self, source: int) -> Code:
@@ -101,28 +101,28 @@ class Program:
         full_name = self.imports(code).full_name
         return [node for node in code.nodes if isinstance(node, ast.Call) and full_name(node.func).endswith(f".{name}")]
 
-    def locations(self, site: int) -> list[Location]:
+    def locations(self, site: int) -> list[SourceLocation]:
         """Return the user's frames of a site, outermost first."""
         if site not in self._locations:
             found = [self._locate(frame, depth) for depth, frame in enumerate(self._trace.stack(site)) if frame.user]
             self._locations[site] = [location for location in found if location]
         return self._locations[site]
 
-    def location(self, site: int) -> Location | None:
+    def location(self, site: int) -> SourceLocation | None:
         """Return the innermost of the user's frames of a site."""
         for depth, frame in reversed(list(enumerate(self._trace.stack(site)))):
             if frame.user:
                 return self._locate(frame, depth)
         return None
 
-    def _locate(self, frame: Frame, depth: int) -> Location | None:
+    def _locate(self, frame: Frame, depth: int) -> SourceLocation | None:
         code = self.code(frame.source)
         if frame not in self._nodes:
             self._nodes[frame] = code.node_at(frame)
         node = self._nodes[frame]
-        return None if node is None else Location(code, node, depth)
+        return None if node is None else SourceLocation(code, node, depth)
 
-    def loop_location(self, loop: int) -> Location | None:
+    def loop_location(self, loop: int) -> SourceLocation | None:
         """Return the `for` or `while` statement of one of the trace's loops."""
         record = self._trace.notes.loops[loop]
         header = self._trace.notes.frames[record.header]
@@ -131,7 +131,7 @@ class Program:
         code = self.code(header.source)
         for statement in code.statements:
             if isinstance(statement, Loop) and statement.lineno <= header.line <= statement.body[0].lineno:
-                return Location(code, statement, record.depth)
+                return SourceLocation(code, statement, record.depth)
         return None
 
     def siblings(self, first_site: int, second_site: int) -> Siblings | None:

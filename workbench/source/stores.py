@@ -10,11 +10,11 @@ from workbench.source import variables
 from workbench.source.assignments import Assignment, assignments, is_initial_value
 from workbench.source.code import Code, Function
 from workbench.source.containers import Steps
-from workbench.source.program import Location, Program
+from workbench.source.program import Program, SourceLocation
 from workbench.trace.records import Holder, Owner
 
 
-class Distance(IntEnum):
+class StoreDistance(IntEnum):
     """How near a statement stands to the code that was running when the tensor was made."""
 
     SAME_STATEMENT = 0
@@ -30,7 +30,7 @@ class Store(NamedTuple):
     holder: Holder
     inner_steps: Steps
     """Where the tensor lies within the value that was stored."""
-    distance: Distance
+    distance: StoreDistance
     is_in_place: bool = False
     """Whether the value is a call that writes into the target."""
 
@@ -55,13 +55,15 @@ def in_place_store(program: Program, holder: Holder, made_at: int) -> Store | No
     if target is None or variables.last_word(target) != _words_of(holder)[-1]:
         return None
     assignment = Assignment(target, location.statement.value, adds=False)
-    return Store(location.code, location.statement, assignment, holder, (), Distance.SAME_STATEMENT, is_in_place=True)
+    return Store(
+        location.code, location.statement, assignment, holder, (), StoreDistance.SAME_STATEMENT, is_in_place=True
+    )
 
 
-def _store_of(program: Program, holder: Holder, running: list[Location]) -> Store | None:
+def _store_of(program: Program, holder: Holder, running: list[SourceLocation]) -> Store | None:
     just_made = variables.binds(*(location.statement for location in running))
 
-    def rank(store: Store) -> tuple[Distance, bool, int]:
+    def rank(store: Store) -> tuple[StoreDistance, bool, int]:
         uses_the_result = bool(just_made & variables.reads(store.assignment.value))
         return store.distance, not uses_the_result, -store.statement.lineno
 
@@ -82,7 +84,7 @@ def _words_of(holder: Holder) -> list[str]:
 
 
 def _stores_to(
-    program: Program, holder: Holder, word: str, step_count: int, running: list[Location]
+    program: Program, holder: Holder, word: str, step_count: int, running: list[SourceLocation]
 ) -> Iterator[Store]:
     """Yield the statements that assign to the part of a holder's name that ends in this word."""
     for code in program.codes():
@@ -128,15 +130,17 @@ def _inner_steps(assignment: Assignment, remaining: Steps) -> Steps:
     return remaining[taken:]
 
 
-def _distance(code: Code, statement: ast.stmt, assignment: Assignment, running: list[Location]) -> Distance | None:
+def _distance(
+    code: Code, statement: ast.stmt, assignment: Assignment, running: list[SourceLocation]
+) -> StoreDistance | None:
     """Return None for a statement that cannot have stored the tensor."""
     if any(location.statement is statement for location in running):
-        return Distance.SAME_STATEMENT
+        return StoreDistance.SAME_STATEMENT
     scope = code.scope(statement)
     for location in running:
         shares_a_loop = not set(code.loops(statement)).isdisjoint(location.loops)
         if location.scope is scope and (shares_a_loop or statement.lineno > location.statement.lineno):
-            return Distance.SAME_FUNCTION
+            return StoreDistance.SAME_FUNCTION
     declared = variables.declared(scope)
     outlives_the_call = (
         assignment.adds or not isinstance(assignment.target, ast.Name) or assignment.target.id in declared
@@ -144,4 +148,4 @@ def _distance(code: Code, statement: ast.stmt, assignment: Assignment, running: 
     if not isinstance(scope, Function) or scope.name == "__init__" or not outlives_the_call:
         return None
     is_called = any(variables.calls(location.scope, scope.name) for location in running)
-    return Distance.CALLED_FUNCTION if is_called else Distance.ELSEWHERE
+    return StoreDistance.CALLED_FUNCTION if is_called else StoreDistance.ELSEWHERE

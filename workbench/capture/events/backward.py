@@ -12,7 +12,7 @@ from workbench.capture import autograd_errors, compat
 from workbench.capture.checks.conflicts import BackwardGraph, Conflicts, backward_graph
 from workbench.capture.compat import Node
 from workbench.capture.events.failures import log_failed_backward
-from workbench.capture.events.gradients import Gradients
+from workbench.capture.events.gradients import GradientChecks
 from workbench.capture.events.running_backward import RunningBackward
 from workbench.capture.events.save_sampling import SaveSampling
 from workbench.capture.live.nodes import Leaf, Walk
@@ -33,7 +33,7 @@ class Backwards:
         self._name_at = 0
         self._sites_with_inputs: set[int] = set()
         self._save_sampling = SaveSampling(state)
-        self.gradients = Gradients(state)
+        self.gradients = GradientChecks(state)
 
     def restart(self) -> None:
         self._conflicts.restart()

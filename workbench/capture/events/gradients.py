@@ -35,7 +35,7 @@ class _Check(NamedTuple):
     """False if the gradients are those that `autograd.grad` returned."""
 
 
-class Gradients:
+class GradientChecks:
     def __init__(self, state: State) -> None:
         self._state = state
         self._has_logged_nan = False

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 from workbench.capture.compat import storage_of
 from workbench.capture.log import row_packer
 from workbench.capture.state import State
-from workbench.trace.checkpoints import Phase
 from workbench.trace.records import Change, Gap, Moment
 from workbench.trace.tables import NONE, Wrote
+from workbench.trace.waypoints import Phase
 
 _STEP = int(Wrote.STEP)  # arithmetic on flags is slow
 _UNVERSIONED_STEP = int(Wrote.STEP | Wrote.UNVERSIONED)

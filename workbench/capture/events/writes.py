@@ -18,9 +18,9 @@ from workbench.capture.live.watch import Watch
 from workbench.capture.log import row_packer
 from workbench.capture.program.stacks import Location
 from workbench.capture.state import State
-from workbench.trace.checkpoints import Phase
 from workbench.trace.records import Change, Route
 from workbench.trace.tables import NONE, Wrote
+from workbench.trace.waypoints import Phase
 
 _VIEW = int(Wrote.VIEW)  # arithmetic on flags is slow
 _UNVERSIONED = int(Wrote.UNVERSIONED)

@@ -17,7 +17,7 @@ from workbench.capture.hooks.mode import RecordingMode
 from workbench.capture.hooks.patch import Function, Method, Patch, StepMethod
 from workbench.capture.program.names import local_values
 from workbench.capture.state import State
-from workbench.trace.checkpoints import Phase
+from workbench.trace.waypoints import Phase
 
 
 class Optimizers:

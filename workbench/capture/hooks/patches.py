@@ -30,8 +30,8 @@ from workbench.capture.hooks.optimizers import Optimizers
 from workbench.capture.hooks.patch import Function, Method, Patch
 from workbench.capture.hooks.threads import Threads
 from workbench.capture.state import State
-from workbench.trace.checkpoints import Phase
 from workbench.trace.records import Gap
+from workbench.trace.waypoints import Phase
 
 
 class Patches:

@@ -24,7 +24,7 @@ from workbench.trace.tables import NEVER
 _ANY_NUMBER = range(NEVER)
 
 
-class _ThisThread(threading.local):
+class _OtherThread(threading.local):
     seen_until = 0
     """The thread's next sequence number, as the last call that was seen left it."""
     first_unseen: int | None = None
@@ -35,7 +35,7 @@ class OtherThreads:
     def __init__(self, nodes: Nodes, live_tensors: LiveTensors) -> None:
         self._nodes = nodes
         self._live_tensors = live_tensors
-        self._this = _ThisThread()
+        self._this = _OtherThread()
         self._pinned_tensors = Bookmark()
         self.backward_roots: list[Node] = []
         """The nodes at which the outermost running backward began."""

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.live.memory import can_read_values
-from workbench.trace.checkpoints import Reading, Statistics
 from workbench.trace.records import Layout
+from workbench.trace.waypoints import Reading, Statistics
 
 _VALUES_AT_A_TIME = 1 << 20
 """The copy in double precision is made in pieces, since a large model leaves no room for a whole one."""

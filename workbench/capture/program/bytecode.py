@@ -11,7 +11,7 @@ _BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "JUMP_BACKWARD" i
 _FOR_ITER = dis.opmap["FOR_ITER"]
 
 
-class Span(NamedTuple):
+class LoopSpan(NamedTuple):
     """A loop's first and last instruction. A `for` loop starts with the one that fetches the next item."""
 
     start: int
@@ -39,7 +39,7 @@ class Bytecode:
         """The offset at which the exception handlers begin, if they stand apart from the rest of the code."""
         self._loops = self._find_loops() if _BACKWARD_JUMPS.intersection(self._bytes[::2]) else []
 
-    def _find_loops(self) -> list[Span]:
+    def _find_loops(self) -> list[LoopSpan]:
         """Return the loops, sorted by their start. Each is known by a `FOR_ITER` or by a jump back."""
         instructions = list(dis.get_instructions(self.code))
         if sys.version_info >= (3, 12):  # exception handlers were moved behind the rest of the code
@@ -52,9 +52,9 @@ class Bytecode:
             elif instruction.opcode in _BACKWARD_JUMPS and instruction.offset < self._handlers:
                 start = self._skip_prefix_of_for(instruction.argval)
                 ends[start] = max(ends.get(start, 0), instruction.offset)
-        spans: list[Span] = []
+        spans: list[LoopSpan] = []
         for start, end in sorted(ends.items()):
-            span = Span(start, end, is_for=self._bytes[start] == _FOR_ITER)
+            span = LoopSpan(start, end, is_for=self._bytes[start] == _FOR_ITER)
             if spans and _are_one_while_loop(spans[-1], span):
                 spans[-1] = spans[-1]._replace(end=end)
             else:
@@ -67,7 +67,7 @@ class Bytecode:
             offset += 2
         return offset
 
-    def loops_around(self, offset: int) -> list[Span]:
+    def loops_around(self, offset: int) -> list[LoopSpan]:
         """Return the loops that an instruction is in, outermost first."""
         order = self.order(offset)
         begun = bisect_right(self._loops, order, key=lambda span: span.start)
@@ -105,7 +105,7 @@ class Bytecode:
         return SourceRange(line, end_line or line, column or 0, end_column or 0)
 
 
-def _are_one_while_loop(first: Span, second: Span) -> bool:
+def _are_one_while_loop(first: LoopSpan, second: LoopSpan) -> bool:
     """Return whether two spans cross, as in a `while` loop whose `continue` jumps to the test and whose end jumps past it."""
     if first.is_for or second.is_for:
         return False

@@ -14,7 +14,7 @@ from typing import Any
 
 from workbench.capture import compat
 from workbench.capture.log import Log, row_packer
-from workbench.capture.program.bytecode import Span
+from workbench.capture.program.bytecode import LoopSpan
 from workbench.capture.program.names import local_values
 from workbench.capture.program.stacks import Call, Location, Stacks, live_frames
 from workbench.trace.records import Loop, Site
@@ -33,7 +33,7 @@ class LiveLoop:
 
     id: int
     call: Call
-    span: Span
+    span: LoopSpan
     in_module: bool
     locations: int = 0
     """How many locations in the loop have called torch."""
@@ -52,7 +52,7 @@ class Loops:
         self._log = log
         self._stacks = stacks
         self._on_iteration = on_iteration
-        self._loops: dict[tuple[Call, Span], LiveLoop] = {}
+        self._loops: dict[tuple[Call, LoopSpan], LiveLoop] = {}
         self._around: dict[Location, list[LiveLoop]] = {}
         self.last: Location | None = None
         self.begins_at = 0
@@ -122,7 +122,7 @@ class Loops:
         for loop in self._loops.values():
             loop.total_iterations = 0
 
-    def _loop(self, call: Call, span: Span) -> LiveLoop:
+    def _loop(self, call: Call, span: LoopSpan) -> LiveLoop:
         if (call, span) not in self._loops:
             in_module = bool(call.caller and call.caller.caller_of(*compat.MODULE_CALL))
             header = self._stacks.frame(call, span.start)
@@ -217,7 +217,7 @@ def _deepest_shared_call(last: Location, location: Location, known_depth: int) -
     return depth
 
 
-def _counter_of(call: Call, span: Span) -> str:
+def _counter_of(call: Call, span: LoopSpan) -> str:
     """Return the variable that a user's `for` loop counts with, or ''."""
     if not span.is_for or not call.origin.user:
         return ""

@@ -61,7 +61,7 @@ def local_values(frame: FrameType) -> Mapping[str, Any]:
     return copy
 
 
-class NamedOptimizer(NamedTuple):
+class HeldOptimizer(NamedTuple):
     holder: Holder
     optimizer: Optimizer
 
@@ -72,7 +72,7 @@ class Names:
     def __init__(self, scopes: Iterable[Scope], max_objects: int = _MAX_OBJECTS) -> None:
         self.tensors: list[NamedTensor] = []
         self.modules: list[NamedModule] = []
-        self.optimizers: list[NamedOptimizer] = []
+        self.optimizers: list[HeldOptimizer] = []
         self.complete = True
         """False if some scope had more than `max_objects` objects."""
         self._seen: set[int] = set()
@@ -96,7 +96,7 @@ class Names:
             if not issubclass(kind, tuple):  # a record that a loop variable holds is also named within its container
                 self._seen.add(id(value))
             if issubclass(kind, Optimizer):
-                self.optimizers.append(NamedOptimizer(Holder(root, steps, depth), value))
+                self.optimizers.append(HeldOptimizer(Holder(root, steps, depth), value))
                 continue
             if issubclass(kind, nn.Module):  # a model's own tensors come before whatever else is waiting
                 self.modules.append(NamedModule(Holder(root, steps, depth), value))
@@ -108,7 +108,7 @@ class Names:
         self.complete &= not queue
 
 
-def optimizers_in(scope: Scope) -> Iterator[NamedOptimizer]:
+def optimizers_in(scope: Scope) -> Iterator[HeldOptimizer]:
     """Yield the optimizers near each variable, under every name that they have.
 
     `Names` gives an object one name only, but a repair has to recognise the one that the user's own line uses.
@@ -120,7 +120,7 @@ def optimizers_in(scope: Scope) -> Iterator[NamedOptimizer]:
                 break
             steps, value = queue.popleft()
             if issubclass(type(value), Optimizer):
-                yield NamedOptimizer(Holder(root, steps, scope.depth), value)
+                yield HeldOptimizer(Holder(root, steps, scope.depth), value)
             elif not issubclass(type(value), Tensor) and len(steps) < _MAX_STEPS_TO_OPTIMIZER:
                 members = members_of(value) if issubclass(type(value), nn.Module) else ()
                 queue.extend(((*steps, step), part) for step, part in (*parts_of(value), *members))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.capture import compat
-from workbench.capture.program.names import NamedOptimizer, NamedTensor, Names, Scope, local_values, optimizers_in
+from workbench.capture.program.names import HeldOptimizer, NamedTensor, Names, Scope, local_values, optimizers_in
 from workbench.capture.program.stacks import Location, live_frames
 from workbench.trace.records import GLOBAL, Holder, Owner, Sharers
 
@@ -85,7 +85,7 @@ class Scopes:
         holders = [named.holder for named in names.tensors if compat.storage_of(named.tensor) == storage]
         return Sharers(site, tuple(holders[:_MAX_SHARERS]), names.complete and len(holders) <= _MAX_SHARERS)
 
-    def optimizers(self) -> list[NamedOptimizer]:
+    def optimizers(self) -> list[HeldOptimizer]:
         return [named for scope in (*self._globals(), *self._locals()) for named in optimizers_in(scope)]
 
     def local_aliases(self, storage: int) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ CellFinder = Callable[[str], tuple[Source, int] | None]
 """Gives the notebook cell that a code object's file name stands for, and the lines that its numbering leaves out."""
 
 
-class Origin(NamedTuple):
+class CodeOrigin(NamedTuple):
     source: Source
     line_offset: int
     user: bool
@@ -25,20 +25,20 @@ class Origin(NamedTuple):
     """Part of torch or of the workbench."""
 
 
-def origin_of(frame: FrameType, find_cell: CellFinder | None) -> Origin:
+def origin_of(frame: FrameType, find_cell: CellFinder | None) -> CodeOrigin:
     """Return the cell or file that a frame's code comes from, and whose it is."""
     code = frame.f_code
     name = code.co_filename
     if code.co_name in ("__torch_function__", STAND_IN):  # a mode or subclass, passing a call along
-        return Origin(Source(name), 0, user=False, internal=True)
+        return CodeOrigin(Source(name), 0, user=False, internal=True)
     if find_cell and (cell := find_cell(name)):
-        return Origin(*cell, user=True, internal=False)
+        return CodeOrigin(*cell, user=True, internal=False)
     internal = is_internal(name)
     if name.startswith("<"):
         user = name in linecache.cache or (frame.f_globals.get("__name__") == "__main__" and "__" not in code.co_name)
     else:
         user = not (internal or is_installed(name))
-    return Origin(read_source(name) if user else Source(name), 0, user, internal)
+    return CodeOrigin(read_source(name) if user else Source(name), 0, user, internal)
 
 
 _last_read: dict[str, tuple[list[str], Source]] = {}

@@ -28,7 +28,7 @@ from workbench.capture import compat
 from workbench.capture.log import Log
 from workbench.capture.program.bytecode import Bytecode
 from workbench.capture.program.edited_files import find_in_file
-from workbench.capture.program.sources import CellFinder, Origin, origin_of, read_source
+from workbench.capture.program.sources import CellFinder, CodeOrigin, origin_of, read_source
 from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Frame, Source
 
@@ -47,12 +47,12 @@ class Function(NamedTuple):
     """What is known of a code object, wherever it is called from."""
 
     bytecode: Bytecode
-    origin: Origin
+    origin: CodeOrigin
 
 
 _OMITTED = Function(
     Bytecode(_FORWARD.replace(co_name="…", co_qualname="…", co_firstlineno=1)),
-    Origin(Source("<omitted calls>"), 0, user=False, internal=True),
+    CodeOrigin(Source("<omitted calls>"), 0, user=False, internal=True),
 )
 
 
@@ -183,7 +183,7 @@ class Stacks:
         self.this_thread = _ThisThread()
         self._roots: dict[int, Call] = {}
         self._by_code_id: dict[int, tuple[Function, weakref.ref[CodeType]]] = {}
-        self._by_content: dict[tuple[CodeType, str, Origin], Function] = {}
+        self._by_content: dict[tuple[CodeType, str, CodeOrigin], Function] = {}
         self._omissions: dict[Hashable, Location] = {}
         self._frame_ids: dict[tuple[Bytecode, int, bool], int] = {}
         self._budget = NESTED_FRAMES

@@ -10,7 +10,7 @@ from workbench.explanation import Explanation
 from workbench.explorer.controls import Controls
 from workbench.explorer.repairs.editing import offer_edit
 from workbench.explorer.repairs.inserting import Inserting
-from workbench.explorer.repairs.panel import Panel
+from workbench.explorer.repairs.panel import RepairPanel
 from workbench.explorer.repairs.trying import Trying
 from workbench.findings.words import plain
 
@@ -28,7 +28,7 @@ class RepairBar:
         if not choices or explanation.origin is None:
             return
 
-        self._panel = Panel(controls)
+        self._panel = RepairPanel(controls)
         self._trying = Trying(self._panel)
         self._inserting = Inserting(self._panel, explanation, insert)
         self._choice = controls.add(widgets.Dropdown, options=choices, description="Repair")

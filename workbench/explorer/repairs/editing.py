@@ -5,15 +5,15 @@ from functools import partial
 
 from markupsafe import Markup
 
-from workbench.cells import running_shell, will_be_reloaded
 from workbench.errors import WorkbenchError
-from workbench.explorer.repairs.panel import Panel, as_diff, as_text
+from workbench.explorer.repairs.panel import RepairPanel, as_diff, as_text
 from workbench.findings.words import listed
-from workbench.patches import FileChange, apply_changes, changes_to_files
-from workbench.trial.plan import Candidate
+from workbench.hosts.cells import running_shell, will_be_reloaded
+from workbench.repair.patch import FileChange, apply_changes, changes_to_files
+from workbench.repair.plan import Candidate
 
 
-def offer_edit(panel: Panel, repair: Candidate) -> None:
+def offer_edit(panel: RepairPanel, repair: Candidate) -> None:
     """Show the diff, with the button that applies it."""
     try:
         changes = changes_to_files(repair.edited)
@@ -24,7 +24,7 @@ def offer_edit(panel: Panel, repair: Candidate) -> None:
     panel.ask(Markup().join(parts), "Apply this edit", partial(_apply, panel, repair, changes))
 
 
-def _apply(panel: Panel, repair: Candidate, changes: Sequence[FileChange]) -> None:
+def _apply(panel: RepairPanel, repair: Candidate, changes: Sequence[FileChange]) -> None:
     try:
         apply_changes(changes)
     except WorkbenchError as error:

@@ -3,21 +3,21 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from workbench.cells import Cells, running_shell
 from workbench.explanation import Explanation
-from workbench.explorer.repairs.panel import Panel
+from workbench.explorer.repairs.panel import RepairPanel
 from workbench.findings.words import listed
+from workbench.hosts.cells import Cells, running_shell
+from workbench.repair.rebuilding import CellToRun, Notebook, spoiled_variables
 from workbench.replay.dependencies import code_of
 from workbench.replay.origin import Origin
 from workbench.trace.records import Source
-from workbench.trial.rebuilding import Notebook, Step, spoiled_variables
 
 _SECONDS_OF_A_DOUBLE_CLICK = 1.0
 _BY_HAND = "Make the edit shown above by hand."
 
 
 class Inserting:
-    def __init__(self, panel: Panel, explanation: Explanation, insert: Callable[[list[str]], None]) -> None:
+    def __init__(self, panel: RepairPanel, explanation: Explanation, insert: Callable[[list[str]], None]) -> None:
         self._panel = panel
         self._explanation = explanation
         self._insert = insert
@@ -76,7 +76,7 @@ class Inserting:
         return {weight.holder.root for weight in weights if weight.trainable and weight.holder}
 
 
-def _what_to_run(steps: Sequence[Step], edited: Collection[Source], models: set[str]) -> list[str]:
+def _what_to_run(steps: Sequence[CellToRun], edited: Collection[Source], models: set[str]) -> list[str]:
     if len(steps) == 1:
         return []
     repaired = {code_of(cell): cell for cell in edited}

@@ -25,7 +25,7 @@ def as_diff(lines: list[str]) -> Markup:
     return _DIFF.format(Markup().join(spans))
 
 
-class Panel:
+class RepairPanel:
     """The button that confirms is not the one that asked, and stands below the question: a double click cannot reach it."""
 
     def __init__(self, controls: Controls) -> None:

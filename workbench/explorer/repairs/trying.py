@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 
-from workbench.explorer.repairs.panel import Panel, as_text
+from workbench.explorer.repairs.panel import RepairPanel, as_text
+from workbench.repair.plan import OPENING, Plan
+from workbench.repair.trial import run_trial
 from workbench.replay.progress import Progress
-from workbench.trial.compare import run_trial
-from workbench.trial.plan import OPENING, Plan
 
 
 class Trying:
-    def __init__(self, panel: Panel) -> None:
+    def __init__(self, panel: RepairPanel) -> None:
         self._panel = panel
         self._stop = threading.Event()
 

@@ -2,12 +2,12 @@
 
 from enum import StrEnum
 
-from workbench.analysis.grid import Line
-from workbench.analysis.modules import Module
+from workbench.analysis.modules import ModelPart
+from workbench.explorer.graph.grid import Line
 from workbench.findings.words import printable
 
 
-class Kind(StrEnum):
+class LevelKind(StrEnum):
     LINE = "line"
     MODULE = "module"
     REPEATS = "repeats"
@@ -17,18 +17,18 @@ class Kind(StrEnum):
 def of_row(line: Line) -> str:
     """Return the start of a cell's address. The start of the cell's column completes it."""
     source, number = line
-    return f"{Kind.LINE}/{source}/{number}/"
+    return f"{LevelKind.LINE}/{source}/{number}/"
 
 
-def of_module(module: Module) -> str:
-    return f"{Kind.MODULE}/{printable(module.name)}"
+def of_module(module: ModelPart) -> str:
+    return f"{LevelKind.MODULE}/{printable(module.name)}"
 
 
 def of_finding(finding: int) -> str:
     """Return an address that leads to a finding's level, without the work of finding that."""
-    return f"{Kind.FINDING}/{finding}"
+    return f"{LevelKind.FINDING}/{finding}"
 
 
-def of_repeats(module: Module, first_node: int) -> str:
+def of_repeats(module: ModelPart, first_node: int) -> str:
     """Return the address at which some repeats within a module are shown one by one."""
-    return f"{Kind.REPEATS}/{first_node}/{printable(module.name)}"
+    return f"{LevelKind.REPEATS}/{first_node}/{printable(module.name)}"

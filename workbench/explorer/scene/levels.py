@@ -10,12 +10,12 @@ import networkx as nx
 import numpy as np
 
 from workbench.analysis.edges import weight_of
-from workbench.analysis.grid import Grid
-from workbench.analysis.layout import Point, Size, lay_out
-from workbench.analysis.modules import Module
-from workbench.analysis.states import History, State, StateChange, history
+from workbench.analysis.modules import ModelPart
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.layout import Point, Size, lay_out
+from workbench.explorer.graph.states import History, SaveState, StateChange, history
 from workbench.explorer.scene.saved_tensors import SavedTensor, SavedTensors, weight_name
-from workbench.findings.card import Call
+from workbench.findings.card import StackEntry
 from workbench.findings.phrases import Phrases
 from workbench.findings.words import printable
 from workbench.trace.records import forward_name
@@ -61,7 +61,7 @@ class Details:
     layout: str = ""
     saves: list[SavedTensor] | None = None
     """None if they were not read."""
-    stack: list[Call] = field(default_factory=list)
+    stack: list[StackEntry] = field(default_factory=list)
 
 
 @dataclass
@@ -88,14 +88,14 @@ class Link(NamedTuple):
 
 
 @dataclass
-class Edge:
+class Arrow:
     source: str
     target: str
     points: list[Point]
 
 
 @dataclass
-class Part:
+class LevelPart:
     """A row of the table of a module's children."""
 
     name: str
@@ -116,13 +116,13 @@ class Parameter:
 
 
 @dataclass
-class Summary:
+class LevelSummary:
     """What is told of the open module as a whole."""
 
     name: str
     class_name: str
     facts: Facts
-    parts: list[Part]
+    parts: list[LevelPart]
     parameters: list[Parameter]
     largest: list[SavedTensor]
     saved_count: int
@@ -136,9 +136,9 @@ class Level:
     caption: str
     page: int
     pages: int
-    summary: Summary | None = None
+    summary: LevelSummary | None = None
     boxes: list[Box] = field(default_factory=list)
-    edges: list[Edge] = field(default_factory=list)
+    edges: list[Arrow] = field(default_factory=list)
     chosen: str = ""
     """The box whose details are shown at first."""
     read_twin: Link | None = None
@@ -158,7 +158,7 @@ class Level:
             box.width, box.height = sizes[box.id]
         self.boxes = sorted(boxes, key=lambda box: (box.y, box.x))
         for (source, target), points in layout.routes.items():
-            self.edges.append(Edge(str(source), str(target), [_whole(point) for point in points]))
+            self.edges.append(Arrow(str(source), str(target), [_whole(point) for point in points]))
         self.width, self.height = layout.size
 
 
@@ -192,7 +192,7 @@ class Boxes:
         """For each finding, the operation that it is about."""
         self.saved_tensors = SavedTensors(grid.run, phrases)
 
-    def operation(self, node: Rows, module: Module, sizes: dict[int, int]) -> Box:
+    def operation(self, node: Rows, module: ModelPart, sizes: dict[int, int]) -> Box:
         """Return the box for a row of the table of nodes."""
         node_id, site = int(node["time"]), int(node["site"])
         name = printable(self._run.trace.word(node["operation"])) or "not read"
@@ -207,7 +207,7 @@ class Boxes:
             findings=[finding for finding, own in enumerate(self.finding_nodes) if own == node_id],
         )
 
-    def leaf(self, leaf: int, module: Module) -> Box:
+    def leaf(self, leaf: int, module: ModelPart) -> Box:
         """Return the box for a leaf that an operation of this module reads."""
         weight = weight_of(leaf)
         details = Details("leaf")
@@ -215,7 +215,7 @@ class Boxes:
             details.name = weight_name(self._run, weight, module) or "leaf"
             details.layout = self._phrases.layout(self._run.notes.weights[weight].layout)
         title = ".".join(details.name.split(".")[-2:])
-        return Box(str(leaf), BoxKind.LEAF, title, [StateChange(0, State.LEAF)], details=details)
+        return Box(str(leaf), BoxKind.LEAF, title, [StateChange(0, SaveState.LEAF)], details=details)
 
     def faults(self, nodes: Rows) -> History:
         """Return when a saved tensor of any of these nodes first changed, and when a backward first reached one."""
@@ -225,7 +225,9 @@ class Boxes:
     def fault_history(self, changed: int, reached: int) -> History:
         timeline = self._grid.timeline
         changed, reached = timeline.moment_of(np.array([changed, reached])).tolist()
-        return history(len(timeline.ends), (0, State.FINE), (changed, State.CHANGED), (reached, State.REACHED))
+        return history(
+            len(timeline.ends), (0, SaveState.FINE), (changed, SaveState.CHANGED), (reached, SaveState.REACHED)
+        )
 
     def _module_by_weights(self, node: int) -> str:
         """Return the module whose weight a node reads. This is for a trace that has no modules."""

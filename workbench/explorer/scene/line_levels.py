@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from workbench.analysis.grid import OTHERS, UNKNOWN, Grid, Line
-from workbench.analysis.modules import Module
-from workbench.analysis.states import History, State, StateChange, history, positions_in
-from workbench.analysis.timeline import Part
+from workbench.analysis.modules import ModelPart
+from workbench.explorer.graph.grid import OTHERS, UNKNOWN, Grid, Line
+from workbench.explorer.graph.states import History, SaveState, StateChange, history, positions_in
 from workbench.explorer.scene import addresses
 from workbench.explorer.scene.levels import MAX_INPUTS, PAGE, Box, Boxes, BoxKind, Level, Link, page_of
+from workbench.explorer.timeline import Part
 from workbench.findings.phrases import Phrases
 from workbench.trace.tables import NEVER, Rows
 
@@ -91,11 +91,11 @@ class LineLevels:
             f"iteration {column.first}" if column.first == column.last else f"iterations {column.first}–{column.last}"
         )
 
-    def _modules_of(self, nodes: Rows) -> list[Module]:
+    def _modules_of(self, nodes: Rows) -> list[ModelPart]:
         tree = self._grid.run.modules
         return [tree.modules[number] for number in tree.modules_of(nodes).tolist()]
 
-    def _operation(self, node: Rows, module: Module) -> Box:
+    def _operation(self, node: Rows, module: ModelPart) -> Box:
         box = self._boxes.operation(node, module, {})
         box.states = self._life(node)
         return box
@@ -104,16 +104,16 @@ class LineLevels:
         timeline = self._grid.timeline
         changed, reached = self._grid.node_times.of(node["time"])
         moments = timeline.moment_of(np.array([node["time"], node["freed"] or NEVER, changed, reached])).tolist()
-        states = (State.FINE, State.FREED, State.CHANGED, State.REACHED)
+        states = (SaveState.FINE, SaveState.FREED, SaveState.CHANGED, SaveState.REACHED)
         return history(len(timeline.ends), *zip(moments, states, strict=True))
 
-    def _input(self, node: int, consumers_module: Module) -> Box:
+    def _input(self, node: int, consumers_module: ModelPart) -> Box:
         """Return the box for an input that is not among the page's own operations."""
         if node < 0:
             return self._boxes.leaf(node, consumers_module)
         positions, is_there = positions_in(self._grid.node_ids, np.array([node]))
         if not is_there[0]:
-            return Box(str(node), BoxKind.OUTSIDE, "not kept", [StateChange(0, State.LEAF)])
+            return Box(str(node), BoxKind.OUTSIDE, "not kept", [StateChange(0, SaveState.LEAF)])
         rows = self._grid.nodes[positions]
         box = self._operation(rows[0], self._modules_of(rows)[0])
         box.kind = BoxKind.OUTSIDE

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.analysis.events import Event, node_event
-from workbench.analysis.grid import Grid
+from workbench.explorer.graph.grid import Grid
 from workbench.findings.answer import Diagnosis
 from workbench.findings.words import plain
 
 
 @dataclass
-class Carry:
+class CarryMark:
     source: int
     target: int
     name: str
@@ -30,7 +30,7 @@ class Marks:
     """That of its operation."""
     path: list[int]
     writes: list[int]
-    carry: Carry | None
+    carry: CarryMark | None
     badges: list[tuple[int, int]]
     """Each row of the grid that the card cites, with the number that it has there."""
     columns: list[int]
@@ -66,7 +66,7 @@ def marks_of(grid: Grid, diagnosis: Diagnosis) -> Marks:
     if carried := card.highlight.carried:
         ends = [node_event(grid.run.trace, node) for node in (carried.edge.producer, carried.edge.consumer)]
         source, target = _cells(grid, ends)
-        carry = Carry(source, target, carried.name)
+        carry = CarryMark(source, target, carried.name)
 
     seen_writes = [write for write in finding.writes if write.was_seen]
     first_write = seen_writes[0].time if seen_writes else finding.time

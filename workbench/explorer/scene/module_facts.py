@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.analysis.folding import shown_children
-from workbench.analysis.grid import Grid
-from workbench.analysis.modules import Module
+from workbench.analysis.modules import ModelPart
 from workbench.analysis.saved_memory import last_read_graph
-from workbench.analysis.states import History
+from workbench.explorer.graph.folding import shown_children
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.states import History
 from workbench.explorer.scene import addresses
-from workbench.explorer.scene.levels import PAGE, Boxes, Facts, Parameter, Part, Summary
+from workbench.explorer.scene.levels import PAGE, Boxes, Facts, LevelPart, LevelSummary, Parameter
 from workbench.explorer.scene.panels import Drift, rounded
 from workbench.explorer.scene.saved_tensors import SavedTensor
 from workbench.findings.phrases import Phrases
@@ -42,12 +42,12 @@ class Tile:
     states: History
 
 
-def relative_name(module: Module, around: Module) -> str:
+def relative_name(module: ModelPart, around: ModelPart) -> str:
     """Return a module's path within another, or its full name at the top."""
     return printable(module.name.removeprefix(around.name + ".") if around.name else module.name)
 
 
-def telling_name(module: Module, around: Module) -> str:
+def telling_name(module: ModelPart, around: ModelPart) -> str:
     """Return a module's path within another. A bare position, as in a `Sequential`, gets the other's name before it."""
     path = relative_name(module, around)
     last_step = printable(around.name.rpartition(".")[2])
@@ -77,7 +77,7 @@ class ModuleFacts:
         np.minimum.at(first_reached, modules, reached[is_faulty])
         return first_changed, first_reached
 
-    def states(self, modules: Sequence[Module], own_nodes: Rows | None = None) -> History:
+    def states(self, modules: Sequence[ModelPart], own_nodes: Rows | None = None) -> History:
         """Return the faults within some modules, in any iteration, together with those of some single nodes."""
         changed = reached = NEVER
         if own_nodes is not None:
@@ -88,7 +88,7 @@ class ModuleFacts:
             reached = min(reached, first_reached[module.number : module.end].min())
         return self._boxes.fault_history(changed, reached)
 
-    def facts(self, modules: Sequence[Module], nbytes: int | None, total: int | None) -> Facts:
+    def facts(self, modules: Sequence[ModelPart], nbytes: int | None, total: int | None) -> Facts:
         """Return the numbers of some modules taken together, which save `nbytes` of a level's `total`."""
         weights = sorted({weight for module in modules for weight in module.weights()})
         facts = Facts("" if nbytes is None else size(nbytes), nbytes / total if nbytes and total else 0.0)
@@ -101,21 +101,21 @@ class ModuleFacts:
         series = self._drift.version_series
         return sorted({series[weight] for weight in weights}) if all(weight in series for weight in weights) else []
 
-    def summary(self, module: Module) -> Summary:
+    def summary(self, module: ModelPart) -> LevelSummary:
         graph = self.graph
         total = graph.saved_bytes(module)
         parts = []
         for child in shown_children(module)[: 4 * PAGE]:
             facts = self.facts([child], graph.saved_bytes(child), total)
             name, class_name = relative_name(child, module), printable(child.class_name)
-            parts.append(Part(name, class_name, addresses.of_module(child), facts, self.states([child])))
+            parts.append(LevelPart(name, class_name, addresses.of_module(child), facts, self.states([child])))
         _add_sparklines(parts)
         largest, count = self._largest_saves(module)
         facts = self.facts([module], total, total)
         name = printable(module.name) or "All code"
-        return Summary(name, printable(module.class_name), facts, parts, self._parameters(module), largest, count)
+        return LevelSummary(name, printable(module.class_name), facts, parts, self._parameters(module), largest, count)
 
-    def _parameters(self, module: Module) -> list[Parameter]:
+    def _parameters(self, module: ModelPart) -> list[Parameter]:
         parameters = []
         for attribute, weight in list(module.parameters.items())[:PAGE]:
             own_name = f"{module.name}.{attribute}"
@@ -133,7 +133,7 @@ class ModuleFacts:
                 names[weight].append(f"{module.name}.{attribute}")
         return names
 
-    def _largest_saves(self, module: Module) -> tuple[list[SavedTensor], int]:
+    def _largest_saves(self, module: ModelPart) -> tuple[list[SavedTensor], int]:
         """Return the largest of the tensors whose memory counts for a module, and how many there are in all."""
         graph, trace = self.graph, self._run.trace
         nodes = trace.saves["time"][graph.saves]
@@ -161,7 +161,7 @@ class ModuleFacts:
             return []
         tiles: list[Tile] = []
 
-        def add_children(module: Module, depth: int, left: float) -> None:
+        def add_children(module: ModelPart, depth: int, left: float) -> None:
             for child in shown_children(module):
                 nbytes = bytes_before[child.end] - bytes_before[child.number]
                 width = float(nbytes / total)
@@ -175,7 +175,7 @@ class ModuleFacts:
         return tiles
 
 
-def _add_sparklines(parts: list[Part]) -> None:
+def _add_sparklines(parts: list[LevelPart]) -> None:
     """Give each part the outline of an area in the unit square. All share one logarithmic scale, so that they compare."""
     logarithms = [math.log10(norm) for part in parts for norm in part.facts.gradient if norm]
     if not logarithms:

@@ -4,11 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.analysis.folding import Item, folded, items_in, shown_children, shown_parent
-from workbench.analysis.grid import Grid
-from workbench.analysis.modules import Module
+from workbench.analysis.modules import ModelPart
 from workbench.analysis.saved_memory import IterationGraph
-from workbench.analysis.states import State, StateChange, positions_in
+from workbench.explorer.graph.folding import Item, folded, items_in, shown_children, shown_parent
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.states import SaveState, StateChange, positions_in
 from workbench.explorer.scene import addresses
 from workbench.explorer.scene.levels import MAX_INPUTS, PAGE, Box, Boxes, BoxKind, Facts, Level, Link, page_of
 from workbench.explorer.scene.module_facts import ModuleFacts, relative_name, telling_name
@@ -31,10 +31,10 @@ class ModuleLevels:
         self._boxes = boxes
         self._facts = facts
         self._by_name = {printable(module.name): module for module in self._tree.modules}
-        self._folded: dict[Module, tuple[IterationGraph, list[Item]]] = {}
+        self._folded: dict[ModelPart, tuple[IterationGraph, list[Item]]] = {}
 
     @cached_property
-    def _finding_modules(self) -> list[Module | None]:
+    def _finding_modules(self) -> list[ModelPart | None]:
         """For each finding, the module in which its operation was made."""
         nodes = np.array([node or 0 for node in self._boxes.finding_nodes], np.int64)
         positions, is_there = positions_in(self._run.trace.node_ids, nodes)
@@ -49,7 +49,7 @@ class ModuleLevels:
             module = main_part
         return addresses.of_module(module)
 
-    def _main_part(self, module: Module) -> Module | None:
+    def _main_part(self, module: ModelPart) -> ModelPart | None:
         node_modules = self._facts.graph.modules
         in_children = module.contains(node_modules) & (node_modules != module.number)
         for child in shown_children(module):
@@ -71,13 +71,13 @@ class ModuleLevels:
                 return addresses.of_repeats(module, int(graph.node_ids[item.positions[0]]))
         return addresses.of_module(module)
 
-    def _contents(self, module: Module) -> tuple[IterationGraph, list[Item]]:
+    def _contents(self, module: ModelPart) -> tuple[IterationGraph, list[Item]]:
         if module not in self._folded:
             graph = self._graph_for(module)
             self._folded[module] = graph, folded(self._run, graph, items_in(graph, module))
         return self._folded[module]
 
-    def _graph_for(self, module: Module) -> IterationGraph:
+    def _graph_for(self, module: ModelPart) -> IterationGraph:
         """Return the iteration to show of a module: that of a finding in it, or else the one that the bytes are of."""
         for node, own_module in zip(self._boxes.finding_nodes, self._finding_modules, strict=True):
             if own_module is module and node is not None:
@@ -113,7 +113,7 @@ class ModuleLevels:
         when = self._phrases.when(graph.time)
         return f"as in {when}" if when.startswith("iteration") else when
 
-    def _trail(self, module: Module) -> list[Link]:
+    def _trail(self, module: ModelPart) -> list[Link]:
         trail = []
         while (parent := shown_parent(module)) is not None:
             trail.append(Link(relative_name(module, parent), addresses.of_module(module)))
@@ -127,7 +127,7 @@ class ModuleLevels:
             return 0
         return next((position for position, item in enumerate(items) if is_finding[item.positions].any()), 0)
 
-    def _box(self, graph: IterationGraph, item: Item, around: Module, total: int | None) -> Box:
+    def _box(self, graph: IterationGraph, item: Item, around: ModelPart, total: int | None) -> Box:
         nbytes = int(graph.node_sizes[item.positions].sum()) if graph.is_read[item.positions].all() else None
         if item.module is None and not item.parts:
             box = self._boxes.operation(graph.nodes[item.positions[0]], around, graph.size_of_save)
@@ -153,7 +153,7 @@ class ModuleLevels:
             box.opens = addresses.of_repeats(around, first_node)
         return box
 
-    def _findings_in(self, modules: list[Module], own_nodes: Rows) -> list[int]:
+    def _findings_in(self, modules: list[ModelPart], own_nodes: Rows) -> list[int]:
         found = []
         for finding, module in enumerate(self._finding_modules):
             is_in_module = module is not None and any(outer in modules for outer in module.with_ancestors())
@@ -161,7 +161,7 @@ class ModuleLevels:
                 found.append(finding)
         return found
 
-    def _repeats_title(self, item: Item, around: Module) -> str:
+    def _repeats_title(self, item: Item, around: ModelPart) -> str:
         """Return 'h.0 … h.11' for different modules, and the one name for calls of the same."""
         names = list(dict.fromkeys(telling_name(part.module, around) for part in item.parts if part.module))
         if not names:
@@ -177,7 +177,7 @@ class ModuleLevels:
         return printable(", ".join(words))
 
     def _connect(
-        self, graph: IterationGraph, module: Module, items: list[Item], boxes: list[Box]
+        self, graph: IterationGraph, module: ModelPart, items: list[Item], boxes: list[Box]
     ) -> list[tuple[str, str]]:
         """Return the edges between the boxes. Those that they need besides, such as the parameters, are added."""
         box_ids = np.full(len(graph.nodes) + 1, "", object)
@@ -205,7 +205,7 @@ class ModuleLevels:
         boxes += leaves.values()
         for port in (_INPUT, _OUTPUT):
             if any(port in edge for edge in edges):
-                boxes.append(Box(port, BoxKind.OUTSIDE, port, [StateChange(0, State.LEAF)]))
+                boxes.append(Box(port, BoxKind.OUTSIDE, port, [StateChange(0, SaveState.LEAF)]))
         return list(edges)
 
 

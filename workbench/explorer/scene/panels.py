@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from workbench.analysis.carried_drift import CarriedSeries, carried_series
-from workbench.analysis.distances import Distances, Scale
-from workbench.analysis.drift import WeightDrift, WeightGroup, known_values, oldest_reached
 from workbench.analysis.gradient_norms import GradientNorms
-from workbench.analysis.grid import Grid
+from workbench.explorer.drift.carried import CarriedSeries, carried_series
+from workbench.explorer.drift.distances import Distances, Scale
+from workbench.explorer.drift.weights import WeightDrift, WeightGroup, known_values, oldest_reached
+from workbench.explorer.graph.grid import Grid
 from workbench.findings.words import printable
 
 _MAX_VERSION_SERIES = 64

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workbench.analysis.modules import Module
+from workbench.analysis.modules import ModelPart
 from workbench.analysis.run import Run
 from workbench.findings.phrases import Phrases
 from workbench.findings.words import printable, size
@@ -74,7 +74,7 @@ def role_of(operation: str, slot: str) -> str:
     return printable(slot if slot.startswith("ctx.") else f"the {slot.replace('_', ' ').strip()}")
 
 
-def weight_name(run: Run, weight: int, module: Module) -> str:
+def weight_name(run: Run, weight: int, module: ModelPart) -> str:
     """Return a weight's name. One that several modules share is named as a part of this one."""
     for attribute, own in module.parameters.items():
         if own == weight:
@@ -90,13 +90,13 @@ class SavedTensors:
         conflicts = [conflict for conflict in run.notes.conflicts if conflict.kind != "freed"]
         self._conflicts = {(conflict.node, conflict.storage): conflict for conflict in conflicts}
 
-    def of_node(self, node: int, module: Module, sizes: dict[int, int]) -> list[SavedTensor]:
+    def of_node(self, node: int, module: ModelPart, sizes: dict[int, int]) -> list[SavedTensor]:
         """Return what a node saved, the changed tensors first. `sizes` has the bytes of some rows of the saves."""
         rows = range(*self._times.searchsorted((node, node + 1)))
         found = [self.describe(row, module, sizes.get(row)) for row in rows]
         return sorted(found, key=lambda saved: not saved.is_changed)
 
-    def describe(self, row: int, module: Module, nbytes: int | None) -> SavedTensor:
+    def describe(self, row: int, module: ModelPart, nbytes: int | None) -> SavedTensor:
         """Return one row of the table of saves in words."""
         trace = self._run.trace
         save = trace.saves[row]

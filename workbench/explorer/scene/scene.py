@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from workbench.analysis.grid import Grid
-from workbench.analysis.states import State
-from workbench.analysis.timeline import Limits, Part
 from workbench.explanation import Explanation
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.states import SaveState
 from workbench.explorer.scene import addresses, marks, search, steps
 from workbench.explorer.scene.levels import Boxes, Level
 from workbench.explorer.scene.line_levels import LineLevels, row_texts
 from workbench.explorer.scene.module_facts import ModuleFacts
 from workbench.explorer.scene.module_levels import ModuleLevels
 from workbench.explorer.scene.panels import Drift
+from workbench.explorer.timeline import Limits, Part
 from workbench.findings.words import size
 from workbench.report.text import MOST_CARDS
 
@@ -27,14 +27,14 @@ STILL_LIMITS = Limits(columns=16, stops=48)
 _OFFLINE_BOXES = 6_000
 _MODULES_WORTH_FOLDING = 12
 _LEGEND = {
-    State.REACHED: "conflict: backward reached it",
-    State.FAILED: "backward failed",
-    State.CHANGED: "saved tensor changed, not reached",
-    State.FINE: "fine",
-    State.FREED: "freed by backward",
-    State.WRITE: "in-place write",
-    State.BACKWARD: "backward",
-    State.LEAF: "leaf",
+    SaveState.REACHED: "conflict: backward reached it",
+    SaveState.FAILED: "backward failed",
+    SaveState.CHANGED: "saved tensor changed, not reached",
+    SaveState.FINE: "fine",
+    SaveState.FREED: "freed by backward",
+    SaveState.WRITE: "in-place write",
+    SaveState.BACKWARD: "backward",
+    SaveState.LEAF: "leaf",
 }
 
 
@@ -105,17 +105,17 @@ class Scene:
 
     def _level(self, address: str, page: int | None) -> Level | None:
         kind, _, rest = address.partition("/")
-        match addresses.Kind(kind):
-            case addresses.Kind.MODULE:
+        match addresses.LevelKind(kind):
+            case addresses.LevelKind.MODULE:
                 return self._modules.level(rest, None, page)
-            case addresses.Kind.REPEATS:
+            case addresses.LevelKind.REPEATS:
                 first_node, _, name = rest.partition("/")
                 return self._modules.level(name, int(first_node), page)
-            case addresses.Kind.FINDING:
+            case addresses.LevelKind.FINDING:
                 if not self._modules.has_level(int(rest)):
                     return None
                 return self._level(self._modules.address_of_finding(int(rest)), page)
-            case addresses.Kind.LINE:
+            case addresses.LevelKind.LINE:
                 source, line, time = map(int, rest.split("/"))
                 cell = self._lines.cell_at((source, line), time)
                 return None if cell is None else self._lines.level(cell, page)

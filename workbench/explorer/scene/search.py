@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.analysis.grid import Grid
 from workbench.analysis.saved_memory import IterationGraph
-from workbench.analysis.states import positions_in
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.states import positions_in
 from workbench.explorer.scene import addresses
 from workbench.explorer.scene.line_levels import row_texts
 from workbench.findings.phrases import Phrases
@@ -17,7 +17,7 @@ _MAX_MODULES = 5_000
 
 
 @dataclass(slots=True)
-class Entry:
+class SearchEntry:
     kind: str
     text: str
     detail: str
@@ -27,34 +27,36 @@ class Entry:
     rows: tuple[int, ...] = ()
 
 
-def entries(grid: Grid, phrases: Phrases, graph: IterationGraph) -> list[Entry]:
+def entries(grid: Grid, phrases: Phrases, graph: IterationGraph) -> list[SearchEntry]:
     """Return the modules, parameters, operations and lines. Operations within modules are those of one iteration."""
     trace = grid.run.trace
     modules = grid.run.modules.modules[:_MAX_MODULES]
     texts = [row_texts(phrases, line) for line in grid.rows]
     found = []
     for module in modules[1:]:
-        found.append(Entry("module", module.name, module.class_name, addresses.of_module(module)))
+        found.append(SearchEntry("module", module.name, module.class_name, addresses.of_module(module)))
 
     rows_of_weights = _rows_that_use_weights(grid)
     for module in modules:
         for attribute, weight in module.parameters.items():
             rows = rows_of_weights.get(weight, ())
-            found.append(Entry("parameter", f"{module.name}.{attribute}", "", addresses.of_module(module), rows))
+            found.append(SearchEntry("parameter", f"{module.name}.{attribute}", "", addresses.of_module(module), rows))
     in_modules = set(grid.run.modules.root.weights())
     for weight, rows in rows_of_weights.items():
         if weight not in in_modules and trace.notes.weights[weight].name:
-            found.append(Entry("parameter", trace.notes.weights[weight].name, "", rows=rows))
+            found.append(SearchEntry("parameter", trace.notes.weights[weight].name, "", rows=rows))
 
     for number, operation in _pairs(graph.modules, graph.nodes["operation"]):
         if 0 < number < len(modules):
             module = modules[number]
-            found.append(Entry("operation", trace.word(operation), f"in {module.name}", addresses.of_module(module)))
+            found.append(
+                SearchEntry("operation", trace.word(operation), f"in {module.name}", addresses.of_module(module))
+            )
     for row, operation in _pairs(grid.cell_of_node // grid.width, grid.nodes["operation"]):
-        found.append(Entry("operation", trace.word(operation), f"at {texts[row][0]}", rows=(row,)))
+        found.append(SearchEntry("operation", trace.word(operation), f"at {texts[row][0]}", rows=(row,)))
 
     for row, (place, code) in enumerate(texts):
-        found.append(Entry("line", code, place, rows=(row,)))
+        found.append(SearchEntry("line", code, place, rows=(row,)))
     for entry in found:
         entry.text = printable(entry.text)
         entry.detail = printable(entry.detail)

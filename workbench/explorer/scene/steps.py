@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from workbench.analysis.grid import Grid
-from workbench.analysis.states import State
-from workbench.analysis.timeline import Part, Phase, Span
+from workbench.explorer.graph.grid import Grid
+from workbench.explorer.graph.states import SaveState
+from workbench.explorer.timeline import IterationPhase, Part, Span
 from workbench.findings.words import printable
 from workbench.trace.tables import between
 
@@ -14,7 +14,11 @@ _TITLES = {
     Part.AFTER_LOOP: "After the loop",
     Part.WHOLE_RUN: "",
 }
-_PHASE_NAMES = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward", Phase.STEP: "optimizer step"}
+_PHASE_NAMES = {
+    IterationPhase.FORWARD: "forward",
+    IterationPhase.BACKWARD: "backward",
+    IterationPhase.STEP: "optimizer step",
+}
 STORIES = {
     "forward": "The forward pass adds operations ●, each saving what its gradient will need.",
     "backward": "Backward runs the graph in reverse, and as a rule frees ○ what was saved.",
@@ -46,7 +50,7 @@ class Stop:
 
 
 @dataclass(slots=True)
-class Moment:
+class SceneMoment:
     stop: int
     label: str
     story: str
@@ -86,13 +90,13 @@ def _counters(grid: Grid, span: Span) -> str:
     return printable(", ".join(f"{name} {value}" for name, value in counters))
 
 
-def moments_of(grid: Grid) -> list[Moment]:
+def moments_of(grid: Grid) -> list[SceneMoment]:
     timeline = grid.timeline
-    changes = {moment for cell in grid.cells.values() for moment, state in cell.states if state is State.CHANGED}
+    changes = {moment for cell in grid.cells.values() for moment, state in cell.states if state is SaveState.CHANGED}
     moments = []
     for position, stop in enumerate(timeline.stop_of.tolist()):
         span = timeline.stops[stop]
-        phase = Phase(timeline.phases[position])
+        phase = IterationPhase(timeline.phases[position])
         label = _PHASE_NAMES[phase]
         story = phase.name.lower()
         if span.part not in (Part.ITERATIONS, Part.WHOLE_RUN):
@@ -100,5 +104,5 @@ def moments_of(grid: Grid) -> list[Moment]:
             label = _TITLES[span.part].lower() if is_only_moment else f"{span.part.value}: {label}"
             if is_only_moment and not len(between(grid.nodes, span.start, span.end)):
                 story = "setup"
-        moments.append(Moment(stop, label, "change" if position in changes else story))
+        moments.append(SceneMoment(stop, label, "change" if position in changes else story))
     return moments

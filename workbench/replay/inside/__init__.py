@@ -1,1 +1,1 @@
-"""What runs in the process of a replay. Nothing else in `trial/` imports torch."""
+"""What runs in the process of a replay. Nothing else in `replay/` imports torch."""

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from workbench import launch
 from workbench.capture.recorder import Recorder
-from workbench.cells import Cells, find_magic
+from workbench.hosts import script
+from workbench.hosts.cells import Cells, find_magic
 from workbench.options import Options
 from workbench.replay.inside import colab
 from workbench.replay.inside.engine import Engine
@@ -110,11 +110,11 @@ def _run_cell(shell: Any, cell: Source) -> BaseException | None:
 
 def _run_script(job: Job, recorder: Recorder, supervisor: Supervisor) -> BaseException | None:
     """Run the script and return its error. The recorder is left running."""
-    script, *arguments = job.argv
-    program = launch.prepare(script, arguments, job.is_module)
-    recorder.start(Options(job.watches_nan), launch.run.__code__, program.namespace, None)
+    target, *arguments = job.argv
+    program = script.prepare(target, arguments, job.is_module)
+    recorder.start(Options(job.watches_nan), script.run.__code__, program.namespace, None)
     supervisor.begin_last("the script")
-    error = launch.run(program.code, program.namespace)
+    error = script.run(program.code, program.namespace)
     if error is not None:
         traceback.print_exception(error, file=sys.__stderr__)
     return error

@@ -1,0 +1,9 @@
+"""`cut`: a value loses its graph on the way to the loss."""
+
+from workbench.findings.kind import Kind, Severity
+from workbench.findings.kinds.cut.card import describe
+from workbench.findings.kinds.cut.find import find
+from workbench.findings.kinds.cut.notes import notes
+from workbench.findings.kinds.cut.repairs import strategies
+
+KIND = Kind(Severity.NO_LEARNING, find, describe, strategies, notes=notes)

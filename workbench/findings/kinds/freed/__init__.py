@@ -1,0 +1,8 @@
+"""`freed`: a backward reached operations whose saved tensors an earlier backward had thrown away."""
+
+from workbench.findings.kind import Kind, Severity
+from workbench.findings.kinds.freed.card import describe
+from workbench.findings.kinds.freed.find import find
+from workbench.findings.kinds.freed.repairs import strategies
+
+KIND = Kind(Severity.ERROR, find, describe, strategies)

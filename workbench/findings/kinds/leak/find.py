@@ -1,0 +1,160 @@
+"""Finds the variables and containers that keep the graphs of many iterations alive."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.analysis.events import Event, node_event
+from workbench.findings.context import Context
+from workbench.findings.finding import CitedLine, Finding
+from workbench.findings.kind import Standing
+from workbench.findings.kinds.leak import growth
+from workbench.source import variables
+from workbench.source.stores import Store, find_store, in_place_store
+from workbench.trace.records import IN_CLOSURE, Holder, Owner, Snapshot
+
+
+@dataclass(kw_only=True)
+class Leak(Finding):
+    loop: int
+    iteration_count: int
+    size: growth.GraphSize
+    held: list[int]
+    """The nodes of the tensors that are kept."""
+    made: Event
+    """Where the newest of them was made."""
+    store: Store | None
+
+
+class _Keeper(NamedTuple):
+    """A variable or a container with the graphs in it. The one without a name stands for all that is alive."""
+
+    name: str
+    held: list[int]
+    last_holder: Holder | None
+
+
+def find(context: Context) -> Iterator[Leak]:
+    run = context.run
+    loops = growth.loops_that_may_leak(run) if run.notes.snapshots else []
+    loops = [loop for loop in loops if not _was_left_before_its_backward(context, loop)]
+    if not loops:
+        return
+    alive = {each.time: growth.kept_alive_by(run, list(each.nodes), each.time) for each in run.notes.snapshots}
+    by_statement: dict[object, Leak] = {}
+    told: set[int] = set()
+    for loop in loops:
+        for snapshot in growth.snapshots_with_growth(run, loop, alive):
+            for leak in _leaks(context, loop, snapshot):
+                if leak.store or told.isdisjoint(leak.held):
+                    by_statement.setdefault(leak.store.statement if leak.store else None, leak)
+                told.update(leak.held)
+    yield from (leak for leak in by_statement.values() if leak.store or len(by_statement) == 1)
+
+
+def _was_left_before_its_backward(context: Context, loop: int) -> bool:
+    """Return whether a loop may be a first forward pass that an interrupt has cut short. The program may have caught that."""
+    trace = context.trace
+    began = context.run.iterations.turns(loop)["time"][0]
+    sites = [site for site in range(len(trace.notes.sites)) if loop in trace.loops_at(site)]
+    if not sites or (trace.backwards["time"] > began).any():
+        return False
+    is_nested = trace.loops_at(sites[0])[0] != loop
+    if is_nested and trace.notes.outcome == "interrupted":
+        return True
+    for location in context.program.locations(sites[0]):
+        later = [
+            each for each in location.code.statements_in(location.scope) if each.lineno > location.statement.lineno
+        ]
+        if any(variables.calls(each, "backward") for each in later if isinstance(each, ast.Expr)):
+            return True
+    return False
+
+
+def standing(context: Context, leak: Leak) -> Standing:
+    """Return how far a leak is known in mid-run: the program may yet trim its list, or run a backward through it."""
+    is_of_now = leak.time == context.run.notes.snapshots[-1].time
+    is_training = leak.loop in context.run.iterations.training_loops
+    return Standing.SO_FAR if is_of_now and is_training else Standing.TOO_EARLY
+
+
+def _keepers(context: Context, snapshot: Snapshot) -> Iterator[_Keeper]:
+    """Yield containers first: a variable that merely holds the newest node of the same graph is not another leak."""
+    in_a_window = {node for node, holder in snapshot.holders if any(owner == Owner.WINDOW for _, owner in holder.steps)}
+    by_name: dict[str, list[tuple[int, Holder]]] = defaultdict(list)
+    for node, holder in snapshot.holders:
+        by_name[holder.general_name].append((node, holder))
+    for name, members in sorted(by_name.items(), key=lambda entry: _precedence(entry[1])):
+        _, last_holder = members[-1]
+        held = [node for node, _ in members if node not in in_a_window]
+        if _heads_a_chain(last_holder, by_name):  # the search for names gave up after a few links
+            sites = {context.trace.site_of(node) for node in held}
+            held = [node for node in snapshot.nodes if context.trace.site_of(node) in sites]
+        yield _Keeper(name, held, last_holder)
+    yield _Keeper("", [node for node in snapshot.nodes if node not in in_a_window], None)
+
+
+def _precedence(members: list[tuple[int, Holder]]) -> tuple[int, bool]:
+    _, holder = members[0]
+    is_plain_variable = not holder.steps and holder.depth != IN_CLOSURE
+    return -len(members), is_plain_variable
+
+
+def _heads_a_chain(holder: Holder, by_name: dict[str, list[tuple[int, Holder]]]) -> bool:
+    """Return whether `last.loss` is followed by `last.earlier.loss` and `last.earlier.earlier.loss`."""
+    start, end = holder.steps[:-1], holder.steps[-1:]
+    for members in by_name.values() if holder.steps else ():
+        _, other = members[0]
+        links = other.steps[len(start) : -1]
+        if other.root == holder.root and len(links) == 2 and other.steps == (*start, links[0], links[0], *end):
+            return True
+    return False
+
+
+def _leaks(context: Context, loop: int, snapshot: Snapshot) -> Iterator[Leak]:
+    run = context.run
+    told: set[int] = set()
+    for keeper in _keepers(context, snapshot):
+        alive = growth.kept_alive_by(run, keeper.held, snapshot.time)
+        made = growth.made_in(run, loop, alive)
+        if not growth.has_grown_enough(run, snapshot, made) or not growth.repeats_weights(run, loop, made):
+            continue
+        held_from_loop = np.intersect1d(keeper.held, made.nodes)
+        if keeper.name and (told.issuperset(keeper.held) or not len(held_from_loop)):
+            continue
+        told.update(alive.tolist())
+        newest = node_event(run.trace, int(held_from_loop[-1] if len(held_from_loop) else made.nodes.max()))
+        store = _store(context, loop, keeper, newest.site)
+        lines = [store.line if store else None, run.trace.line_at(newest.site)]
+        yield Leak(
+            time=snapshot.time,
+            names=[keeper.name] if keeper.name else [],
+            carried=[CitedLine(*line, newest.time) for line in lines if line],
+            loop=loop,
+            iteration_count=made.iteration_count,
+            size=growth.size_of(run, loop, keeper.held, snapshot.time),
+            held=keeper.held,
+            made=newest,
+            store=store,
+        )
+
+
+def _store(context: Context, loop: int, keeper: _Keeper, made_at: int) -> Store | None:
+    if keeper.last_holder is None:
+        return None
+    if store := in_place_store(context.program, keeper.last_holder, made_at):
+        return store
+    store = find_store(context.program, [keeper.last_holder], made_at)
+    record = context.run.notes.loops[loop]
+    callers = [location.statement for location in context.program.locations(made_at) if location.depth < record.depth]
+    is_comprehension = context.run.notes.frames[record.header].function.endswith(("comp>", "<genexpr>"))
+    if store and store.statement in callers and not is_comprehension:
+        return None  # it only receives what has piled up
+    if store and not is_comprehension and not store.code.loops(store.statement):
+        runs_only_once = isinstance(store.code.scope(store.statement), ast.Module)
+        return None if runs_only_once else store
+    return store

@@ -1,0 +1,124 @@
+"""Measures how many iterations of a loop are still alive in a graph."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.analysis.edges import weight_of
+from workbench.analysis.run import Run
+from workbench.trace.records import Snapshot
+from workbench.trace.tables import NONE, Ints
+
+LEAST_ITERATIONS = 10
+"""A graph that has grown for fewer iterations is not called a leak."""
+
+
+class Made(NamedTuple):
+    """Nodes that were made in a loop."""
+
+    nodes: Ints
+    iterations: Ints
+    """For each node, the number of its iteration."""
+
+    @property
+    def iteration_count(self) -> int:
+        return len(np.unique(self.iterations))
+
+
+class GraphSize(NamedTuple):
+    nodes: int
+    saved_bytes: int
+
+
+def loops_that_may_leak(run: Run) -> list[int]:
+    """Return the loops that ran long enough and are no part of a forward pass, outer loops first."""
+    iterations = run.trace.turns[run.trace.turns["time"] >= run.notes.start]
+    long_enough = np.unique(iterations["loop"][iterations["number"] >= LEAST_ITERATIONS - 1]).tolist()
+    candidates = [loop for loop in long_enough if _may_leak(run, loop)]
+    headers = {run.notes.loops[loop].header for loop in candidates}
+    # One loop statement is a loop of its own for each chain of calls that reaches it.
+    spanned = {
+        each.header for loop, each in enumerate(run.notes.loops) if each.header in headers and _is_spanned(run, loop)
+    }
+    return [loop for loop in candidates if run.notes.loops[loop].header not in spanned]
+
+
+def _may_leak(run: Run, loop: int) -> bool:
+    record = run.notes.loops[loop]
+    is_users_own = run.notes.frames[record.header].user and not record.in_module
+    backward_was_yet_to_come = run.notes.outcome in ("failed", "autograd_error")
+    return loop in run.iterations.training_loops or (is_users_own and not backward_was_yet_to_come)
+
+
+def _is_spanned(run: Run, loop: int) -> bool:
+    """Return whether some backward went through several iterations, which makes the loop a part of the forward pass."""
+    backwards = run.trace.backwards
+    starts = run.iterations.turns(loop)["time"]
+    begun = starts.searchsorted(backwards["time"]) - starts.searchsorted(backwards["oldest"])
+    for row, count in zip(backwards[begun > 0], begun[begun > 0], strict=True):
+        reached_into_loop = loop in run.trace.loops_at(run.trace.site_of(row["oldest"]))
+        if reached_into_loop or (count > 1 and loop not in run.trace.loops_at(row["site"])):
+            return True
+    return False
+
+
+def kept_alive_by(run: Run, roots: list[int], time: int) -> Ints:
+    """Return the graph below some nodes. A freed node stands for its whole graph, which its own backward has used."""
+    return np.fromiter(run.edges.below(roots, unless_freed_by=time), np.int64)
+
+
+def made_in(run: Run, loop: int, nodes: Ints) -> Made:
+    """Return those of the nodes that were made in a loop during this recording."""
+    trace = run.trace
+    is_in_loop = np.array([loop in site.loops for site in trace.notes.sites] + [False])
+    rows = trace.nodes[np.isin(trace.node_ids, nodes[nodes >= trace.notes.start])]
+    made = rows["time"][is_in_loop[rows["site"]]]
+    iterations = run.iterations.turns(loop)
+    return Made(made, iterations["number"][iterations["time"].searchsorted(made) - 1])
+
+
+def has_grown_enough(run: Run, snapshot: Snapshot, made: Made) -> bool:
+    """A snapshot in the middle of a loop is taken as its tenth iteration begins, and so has seen one fewer."""
+    is_last = snapshot is run.notes.snapshots[-1]
+    return made.iteration_count >= (LEAST_ITERATIONS if is_last else LEAST_ITERATIONS - 1)
+
+
+def snapshots_with_growth(run: Run, loop: int, alive: dict[int, Ints]) -> list[Snapshot]:
+    """Return the snapshots that show growth, the last first, back to one which shows that old iterations were let go."""
+    iterations = run.iterations.turns(loop)
+    found = []
+    for snapshot in reversed(run.notes.snapshots):
+        made = made_in(run, loop, alive[snapshot.time])
+        loop_starts = iterations[(iterations["first"] == 1) & (iterations["time"] < snapshot.time)]["number"]
+        if not has_grown_enough(run, snapshot, made) or not len(loop_starts):
+            continue
+        oldest, newest = made.iterations.min(), made.iterations.max()
+        if oldest - loop_starts[-1] > newest - oldest:
+            break
+        found.append(snapshot)
+    return found
+
+
+def repeats_weights(run: Run, loop: int, made: Made) -> bool:
+    """False for a loop over the layers of a model, in which each iteration has parameters of its own."""
+    if loop in run.iterations.training_loops:
+        return True
+    edges = run.trace.edges
+    to_leaves = edges[np.isin(edges["time"], made.nodes) & (edges["input"] < 0)].tolist()
+    uses = {
+        (leaf, int(made.iterations[made.nodes.searchsorted(node)]))
+        for node, leaf in to_leaves
+        if weight_of(leaf) is not None
+    }
+    return not uses or len({leaf for leaf, _ in uses}) < len(uses)
+
+
+def size_of(run: Run, loop: int, held: list[int], time: int) -> GraphSize:
+    """Return how much of a loop's graph some nodes keep alive."""
+    trace = run.trace
+    made = made_in(run, loop, np.fromiter(run.edges.below(held), np.int64))
+    rows = trace.nodes[np.isin(trace.node_ids, made.nodes)]
+    not_freed = rows["time"][(rows["freed"] == 0) | (rows["freed"] > time)]
+    saves = trace.saves[np.isin(trace.saves["time"], not_freed) & (trace.saves["weight"] == NONE)]
+    sizes = {storage: run.notes.layouts[layout].nbytes for storage, layout in saves[["storage", "layout"]].tolist()}
+    return GraphSize(len(made.nodes), sum(sizes.values()))

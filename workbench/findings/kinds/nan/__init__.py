@@ -1,0 +1,8 @@
+"""`nan`: a gradient is NaN or infinite."""
+
+from workbench.findings.kind import Kind, Severity, settled
+from workbench.findings.kinds.nan.card import describe
+from workbench.findings.kinds.nan.find import find
+from workbench.findings.kinds.nan.repairs import strategies
+
+KIND = Kind(Severity.NO_LEARNING, find, describe, strategies, needs_nan_option=True, standing=settled)

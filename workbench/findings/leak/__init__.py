@@ -1,8 +1,0 @@
-"""`leak`: graphs pile up from one iteration to the next, and no backward uses them."""
-
-from workbench.findings.kind import Kind, Severity
-from workbench.findings.leak.card import describe
-from workbench.findings.leak.find import find, standing
-from workbench.findings.leak.repairs import strategies
-
-KIND = Kind(Severity.WASTE, find, describe, strategies, standing=standing)

@@ -1,8 +1,0 @@
-"""`nan`: a gradient is NaN or infinite."""
-
-from workbench.findings.kind import Kind, Severity, settled
-from workbench.findings.nan.card import describe
-from workbench.findings.nan.find import find
-from workbench.findings.nan.repairs import strategies
-
-KIND = Kind(Severity.NO_LEARNING, find, describe, strategies, needs_nan_option=True, standing=settled)

@@ -1,0 +1,1 @@
+"""What several kinds of finding use, named for its subject. Nothing here imports a kind."""

@@ -1,8 +1,0 @@
-"""`stale`: a tensor that was saved for backward was changed in place, and PyTorch raised an error."""
-
-from workbench.findings.kind import Kind, Severity
-from workbench.findings.stale.card import describe
-from workbench.findings.stale.find import find
-from workbench.findings.stale.repairs import last_resort, strategies
-
-KIND = Kind(Severity.ERROR, find, describe, strategies, last_resort)

@@ -1,8 +1,0 @@
-"""`unzeroed`: a step uses gradients that an earlier step has used."""
-
-from workbench.findings.kind import Kind, Severity
-from workbench.findings.unzeroed.card import describe
-from workbench.findings.unzeroed.find import find, standing
-from workbench.findings.unzeroed.repairs import strategies
-
-KIND = Kind(Severity.WRONG_GRADIENTS, find, describe, strategies, standing=standing)

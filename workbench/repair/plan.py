@@ -1,0 +1,76 @@
+"""What a trial will replay. This is worked out before anything runs, so that it can be shown first."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from workbench.errors import WorkbenchError
+from workbench.options import ReplayOptions
+from workbench.replay.job import Job
+from workbench.replay.origin import Origin
+from workbench.replay.proposal import Proposal, propose
+from workbench.replay.summary import Fault
+from workbench.trace.records import Source
+
+OPENING = "The trial replays this code a few times, in new processes:"
+
+
+class Candidate(NamedTuple):
+    """All that a trial knows of a repair."""
+
+    number: int
+    """Its position among the repairs of its finding."""
+    title: str
+    edited: Mapping[Source, str]
+    """The new text of each source that it changes."""
+    keeps_gradients: bool | None
+    stops_learning: Collection[str]
+
+    def text_of(self, cell: Source) -> str:
+        """Return a cell's text with the repair. A cell is known by its text, since it may have been run again."""
+        texts = {source.text: text for source, text in self.edited.items() if source.cell is not None}
+        return texts.get(cell.text, cell.text)
+
+    def applied_to(self, job: Job) -> Job:
+        cells = [structs.replace(cell, text=self.text_of(cell)) for cell in job.cells]
+        files = {source.name: text for source, text in self.edited.items() if source.cell is None}
+        return structs.replace(job, cells=cells, files=job.files | files)
+
+
+class TrialSubject(NamedTuple):
+    """All that a trial knows of a finding."""
+
+    fault: Fault
+    involved: Collection[Source]
+    """The sources in which its events happened."""
+    needs_nan_watch: bool
+    has_reference: bool
+    """Whether a run that copies every saved tensor has the true gradients."""
+
+
+class Plan(NamedTuple):
+    fault: Fault
+    has_reference: bool
+    candidates: Sequence[Candidate]
+    """The repairs to try, until one holds."""
+    proposal: Proposal
+    """Its jobs are the program as it is."""
+
+
+def plan_for(
+    origin: Origin | None, subject: TrialSubject, candidates: Sequence[Candidate], options: ReplayOptions
+) -> Plan:
+    if origin is None:
+        raise WorkbenchError(
+            "There is no program to replay: try the repair in the notebook that recorded it, "
+            "use `autograd-workbench run --try`, or call record() in the main script."
+        )
+    edited = [source for candidate in candidates for source in candidate.edited]
+    job = Job(
+        files={source.name: source.text for source in edited if source.cell is None},
+        recorded_cells=[source.cell for source in subject.involved if source.cell is not None],
+        watches_nan=subject.needs_nan_watch,
+    )
+    required = {source.cell for source in (*edited, *subject.involved) if source.cell is not None}
+    return Plan(subject.fault, subject.has_reference, candidates, propose(origin, job, options, required))

@@ -1,0 +1,80 @@
+"""Puts a pause into words."""
+
+from typing import TYPE_CHECKING
+
+from workbench.explanation import Explanation
+from workbench.findings.words import named, printable, quoted
+from workbench.trace.tables import NONE
+from workbench.trace.waypoints import Phase, Reading, Readings, ThreatenedSave
+
+if TYPE_CHECKING:
+    from workbench.capture.waypoints import Waypoint
+
+COLUMNS = ["tensor", "shape", "version", "min", "mean", "max", "norm", "NaN or inf"]
+HOW_TO_PAUSE = (
+    "No press of a button has reached this cell. That needs widgets, and ipykernel 7.4 or later. "
+    "To pause here, run the cell with --prompt and a stop, as in: %%gradcheck --prompt --pause-at 10"
+)
+_PHASES = {
+    Phase.FORWARD: "after the forward pass",
+    Phase.BACKWARD: "after the backward",
+    Phase.WRITE: "before a write",
+    Phase.STEP: "after the optimizer's step",
+}
+
+
+def running(iteration: int | None) -> str:
+    return "Running." if iteration is None else f"Running iteration {iteration}."
+
+
+def where(explanation: Explanation, waypoint: "Waypoint", iteration: int | None) -> str:
+    """Return 'before iteration 3' or 'in iteration 3, after the backward, at In[2]:5'."""
+    phrases = explanation.context.phrases
+    if waypoint.phase is not Phase.ITERATION:
+        within = "" if iteration is None else f"in iteration {iteration}, "
+        return f"{within}{_PHASES[waypoint.phase]}, at {phrases.place(waypoint.site)}"
+    if iteration is not None:
+        return f"before iteration {iteration}"
+    notes = explanation.run.notes
+    header = notes.frames[notes.loops[waypoint.loop].header]
+    return f"in the loop at {phrases.line(header.source, header.line)}"
+
+
+def about_write(explanation: Explanation, site: int, save: ThreatenedSave) -> str:
+    """Return what is about to change, and who has saved it. It is no finding, and must not read like one."""
+    phrases = explanation.context.phrases
+    trace = explanation.run.trace
+    line = trace.line_at(site)
+    writer = quoted(phrases.code(*line)) if line else "The next call"
+    saved_at = trace.site_of(save.node)
+    place = "" if saved_at == NONE else f" at {phrases.place(saved_at)}"
+    when = phrases.when(save.node)
+    changed = named(save.names) if save.names else "a tensor"
+    holders = f", through {named(save.holders)}" if save.holders else ""
+    return (
+        f"{writer} is about to change {changed}, which {phrases.operation(save.node)} saved{place}"
+        f"{f' ({when})' if when else ''}. That graph is still alive{holders}. "
+        "A later backward through it may fail or be wrong. If none comes, the write is harmless."
+    )
+
+
+def cells_of(reading: Reading) -> list[str]:
+    """Return a tensor's row under `COLUMNS`."""
+    layout = reading.layout
+    version = "none" if reading.version is None else str(reading.version)
+    cells = [printable(reading.name), f"{layout.dtype} {list(layout.shape)}", version]
+    if reading.statistics is None:
+        return [*cells, "not read", "", "", "", ""]
+    *values, not_finite = reading.statistics
+    return [*cells, *(f"{value:.4g}" for value in values), str(not_finite)]
+
+
+def remark_on(readings: Readings) -> str:
+    """Return what to say beneath the table of tensors."""
+    if not readings.shown:
+        return "No tensor has such a name here."
+    if readings.left_out:
+        return f"{readings.left_out} more are left out. Type a part of a name to see them."
+    if not any(reading.name.endswith(".grad") for reading in readings.shown):
+        return "None of these has a gradient at this point."
+    return ""

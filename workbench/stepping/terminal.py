@@ -1,0 +1,24 @@
+"""The live view where there are no widgets, as in a terminal."""
+
+from collections.abc import Callable
+
+from workbench.explanation import Explanation
+from workbench.stepping.announcer import News
+from workbench.stepping.pause import Pause
+from workbench.stepping.wishes import Command
+
+
+class TerminalView:
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self.iteration: int | None = None
+        self._news = News(tell)
+
+    def show(self, explanation: Explanation) -> None:
+        self._news.tell_what_is_new(explanation.answer)
+
+    def hold(self, pause: Pause) -> Command | None:
+        """Return at once, since there are no buttons. A pause here is the prompt's business."""
+        return None
+
+    def close(self) -> None:
+        """Leave what was printed as it is."""
