@@ -3,15 +3,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 SCRIPTS := workbench/explorer/static/*.js workbench/stepping/static/*.js
+PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" pytest -n 2 --dist loadgroup --no-loadscope-reorder -rsx
 export DENO_NO_UPDATE_CHECK := 1
 
-.PHONY: lab test test-cuda check
+.PHONY: lab test test-all test-cuda check
 
 lab: .venv/.tutorials
 	$(BIN)/jupyter lab --allow-root notebooks/1-tour.ipynb
 
 test: .venv/.dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -n 2 --dist loadfile -rs
+	$(PYTEST) -m "not exhaustive"
+
+test-all: test
+	$(PYTEST) -m exhaustive
 
 # Needs a GPU. Each part runs even if one before it has failed.
 test-cuda: .venv/.dev

@@ -1,13 +1,30 @@
 import contextlib
+import gc
 
 import pytest
 import torch
+from support import warm
 
 from workbench.replay import proposal
 from workbench.replay.sandbox import probe
 from workbench.replay.sandbox.process import Sandbox
 
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests of a file on one worker, where they share its fixtures, unless the file names a group of its own."""
+    for item in items:
+        if item.get_closest_marker("xdist_group") is None:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_python():
+    gc.freeze()  # collections then pass over all that has been imported
+    with pytest.MonkeyPatch.context() as patch, warm.serving(patch):
+        yield
 
 
 @pytest.fixture(autouse=True)

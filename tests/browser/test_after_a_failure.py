@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 from playwright.sync_api import expect
 from support import colab, lab
 
@@ -42,6 +43,7 @@ def test_an_unwatched_failure_ends_in_a_cell_that_runs(browser, server):
         assert not notebook.errors
 
 
+@pytest.mark.exhaustive
 def test_the_same_and_a_checked_cell_with_colabs_versions(browser, tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_PATH", colab.install(tmp_path))
     names = list(colab.VERSIONS)

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from support.cases import STARTING, read_case
 from support.lab import click_marker, painted
 from support.shell import run_cells
+from support.sweeps import sweep
 
 import workbench
 
@@ -25,11 +26,16 @@ def move_slider(notebook, key, iteration):
     expect(notebook.explorer).to_have_attribute("data-iteration", str(iteration))
 
 
-@pytest.mark.parametrize(
-    ("name", "conflicts", "saved"),
-    zip(STARTING, (1, 1, 2), ("saved at version 1, then 2", "saved at version 1, then 8", "then 36"), strict=True),
-)
-def test_a_starting_case_is_painted_stepped_and_opened(open_notebook, name, conflicts, saved):
+CONFLICTS = {
+    "lstm_hidden_on_module": (1, "saved at version 1, then 2"),
+    "rollout_encoder_buffer": (1, "saved at version 1, then 8"),
+    "rainfall_runoff_unit_hydrograph": (2, "then 36"),
+}
+
+
+@pytest.mark.parametrize("name", sweep(STARTING, quick=["lstm_hidden_on_module"]))
+def test_a_starting_case_is_painted_stepped_and_opened(open_notebook, name):
+    conflicts, saved = CONFLICTS[name]
     notebook = open_notebook(read_case(name).cells).run_all()
     explorer = notebook.explorer
     assert (painted(explorer)["reached"], painted(explorer)["failed"]) == (conflicts, 1)

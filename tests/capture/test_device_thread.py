@@ -20,6 +20,8 @@ from support.shell import run_cells
 
 from workbench.capture import compat
 
+pytestmark = pytest.mark.exhaustive
+
 SETUP = """import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -147,12 +149,14 @@ def found(tmp_path_factory):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nodes_that_are_made_in_a_backward_are_known_on_a_device_thread(found, name):
-    assert found[name]["cpu"][0]["kind"] == name.partition(":")[0]
+    assert found[name]["device"][0]["kind"] == name.partition(":")[0]
     assert found[name]["device"] == found[name]["cpu"]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_case_gets_the_same_findings_on_a_device_thread(found, name):
+def test_a_case_gets_its_labelled_finding_on_a_device_thread(found, name):
+    kinds = [finding["kind"] for finding in found[name]["device"]]
+    assert (kinds[0] if kinds else "clean") == read_case(name).kind
     assert found[name]["device"] == found[name]["cpu"]
 
 

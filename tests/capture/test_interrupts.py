@@ -78,12 +78,14 @@ def test_freeing_what_was_recorded_runs_no_python_function():
             deep = deep.tanh()
     gc.collect()
     begun = set()
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis has one
     sys.setprofile(lambda frame, event, argument: begun.add((event, frame.f_code.co_name)))
     try:
         del model, deep, recording
         gc.collect()
     finally:
         sys.setprofile(None)
+        gc.callbacks[:] = callbacks
     assert {name for _, name in begun} - {sys._getframe().f_code.co_name} == {"_holding"}  # which is only resumed
     assert ("c_call", "_holding") not in begun
 

@@ -74,7 +74,8 @@ with workbench.record():
     {ending}
     del y
 """
-    assert python(tmp_path, "-c", program).returncode == 0
+    (tmp_path / "deep.py").write_text(program)
+    assert python(tmp_path, "deep.py", is_warm=True).returncode == 0
 
 
 @pytest.mark.parametrize(("line", "thinned"), [("y = y + 1", False), ("y = w + 1", True)])

@@ -80,11 +80,24 @@ def test_silent_findings_agree_with_a_run_that_copies_everything(body):
     source = START.format(fused=True) + body
     scope = namespace()
     findings = recorded(source, scope).findings
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
-        exec(compiled(source), true := namespace())
-    # Equal gradients can also come from changed values, as when tanh has saturated, so only one way is exact.
-    if not torch.equal(scope["w"].grad, true["w"].grad):
-        assert findings[0].kind == "silent"
-        assert findings[0].affected == ("w",)
-    elif findings:
-        assert "tanh" in body or scope["w"].grad.abs().max() > 1e5
+    true_gradient, has_read_changed_values = with_copies(source)
+    # Changed values can leave the gradient as it is, as when tanh has saturated. So each direction has its own oracle.
+    if not torch.equal(scope["w"].grad, true_gradient):
+        assert findings
+    if findings:
+        assert has_read_changed_values
+        assert (findings[0].kind, findings[0].affected) == ("silent", ("w",))
+
+
+def with_copies(source):
+    """Return the gradient when backward gets a copy of each save, and whether any original differed from its copy by then."""
+    differences = []
+
+    def unpack(pair):
+        original, copy = pair
+        differences.append(not torch.equal(original, copy))
+        return copy
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: (saved, saved.detach().clone()), unpack):
+        exec(compiled(source), scope := namespace())
+    return scope["w"].grad, any(differences)

@@ -81,7 +81,7 @@ for program in [*programs, jagged_weight, wrapped_weight, lazy_weight, functiona
 
 def test_no_option_reads_freed_memory_or_a_wrapper(tmp_path):
     (tmp_path / "programs.py").write_text(PROGRAMS)
-    done = python(tmp_path, "programs.py")
+    done = python(tmp_path, "programs.py", is_warm=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

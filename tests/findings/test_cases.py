@@ -1,9 +1,11 @@
 import re
 
 import pytest
-import torch
 from support.cases import FAULTY, STARTING, case_names, read_case
+from support.endings import SHARING_RUNS, ending_of_case
 from support.shell import run_cells
+
+pytestmark = SHARING_RUNS
 
 ASKED = {"leak": ["carry"], "refused": ["write"], "freed": ["write", "carry"], "nan": ["save"]}
 
@@ -11,7 +13,7 @@ ASKED = {"leak": ["carry"], "refused": ["write"], "freed": ["write", "carry"], "
 @pytest.mark.parametrize("name", case_names(*FAULTY))
 def test_a_fault_is_found_at_its_labelled_lines(name):
     case = read_case(name)
-    finding = run_cells(case.cells).findings[0]
+    finding = ending_of_case(name).findings[0]
     assert finding.kind == case.kind
     told = {"save": [finding.saved], "write": finding.writes, "carry": finding.carried, "origin": [finding.origin]}
     for mark in ASKED.get(case.kind, told):
@@ -22,16 +24,15 @@ def test_a_fault_is_found_at_its_labelled_lines(name):
 
 @pytest.mark.parametrize("name", case_names("clean"))
 def test_correct_code_gets_no_finding(name):
-    outcome = run_cells(read_case(name).cells)
-    assert (outcome.error, outcome.findings) == (None, [])
+    ending = ending_of_case(name)
+    assert (ending.error, ending.findings) == (None, [])
 
 
 @pytest.mark.parametrize("name", [name for name in case_names("clean", *FAULTY) if not name.endswith(".fixed")])
 def test_watching_changes_nothing(name):
     def ending(checked):
-        outcome = run_cells(read_case(name).cells, checked)
-        values = {key: tensor.detach().numpy().tobytes() for key, tensor in outcome.tensors().items()}
-        return repr(outcome.error), values, torch.get_rng_state().tolist()
+        error, _, tensors, random_state = ending_of_case(name, checked)
+        return error, {key: tensor.numpy().tobytes() for key, tensor in tensors.items()}, random_state
 
     assert ending(checked=True) == ending(checked=False)
 
@@ -51,6 +52,7 @@ def test_running_the_cell_again_gives_the_same_cause_and_lines(name):
     assert told(first) == told(second)
 
 
+@pytest.mark.exhaustive
 def test_thousands_of_conflicts_from_two_lines_are_two_findings():
     cells = read_case("rainfall_runoff_unit_hydrograph").cells
     findings = run_cells([cells[0].replace("= 12, 2, 2", "= 60, 32, 2"), cells[1]]).findings

@@ -1,7 +1,9 @@
-"""`%gradcheck last --replay`. Each replay starts a process, so one test covers several things."""
+"""`%gradcheck last --replay`."""
 
 import pytest
 from support.shell import fresh_shell
+
+pytestmark = pytest.mark.usefixtures("warm_sandbox")
 
 MODEL = """import torch
 class Block(torch.nn.Linear):

@@ -1,8 +1,10 @@
 import re
 
 import pytest
+from support.sweeps import sweep
 from support.tutorials import ROOT, read_tutorial, run_tutorial, text_of
 
+NAMES = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
 LESSONS = {
     "1-tour": ["hidden was changed", "The fault is gone", "No autograd fault"],
     "2-version-counters": ["No autograd fault", "changes weight", "5 times"],
@@ -26,7 +28,7 @@ LESSONS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")))
+@pytest.mark.parametrize("name", sweep(NAMES, quick=["1-tour", "3-lstm-hidden-state"]))
 def test_a_tutorial_teaches_its_lesson_as_stored_and_when_run(name, tmp_path):
     notebook = read_tutorial(name)
     for text in (text_of(notebook), run_tutorial(notebook, tmp_path)):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support.commands import python, workbench
+from support.sweeps import sweep
 
 SCRIPT = """import sys, torch
 print(sys.argv[1:], __name__, __file__.endswith("train.py"), torch.manual_seed(0) and torch.rand(1))
@@ -21,11 +22,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "program", [["train.py", "--json", "-m", "a b"], ["-m", "train", "--", "-h"], ["train.py", "--faulty"]]
-)
+PROGRAMS = [["train.py", "--json", "-m", "a b"], ["-m", "train", "--", "-h"], ["train.py", "--faulty"]]
+
+
+@pytest.mark.parametrize("program", sweep(PROGRAMS, quick=PROGRAMS[-1:]))
 def test_a_program_keeps_its_arguments_output_and_status(folder, program):
-    plain, watched = python(folder, *program), workbench(folder, "run", *program)
+    plain, watched = python(folder, *program), workbench(folder, "run", *program, is_warm=False)
     assert (watched.stdout, watched.returncode) == (plain.stdout, plain.returncode)
     assert watched.stderr.startswith(plain.stderr + "\nautograd-workbench: ")
 
@@ -90,4 +92,4 @@ def test_settings_made_before_importing_torch_still_count(folder):
     (folder / "threads.py").write_text(
         "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch\nprint(torch.get_num_threads())"
     )
-    assert workbench(folder, "run", "threads.py").stdout == "1\n"
+    assert workbench(folder, "run", "threads.py", is_warm=False).stdout == "1\n"

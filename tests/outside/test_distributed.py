@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from support.commands import python, workbench
+from support.sweeps import sweep
 
 import workbench as api
 
@@ -62,6 +63,7 @@ def repair_and_run_again(torchrun, folder, finding, kind):
     assert "On ranks 0 and 1: No autograd fault" in workbench(folder, "show", "run.trace").stdout
 
 
+@pytest.mark.exhaustive
 def test_two_forwards_of_a_batch_norm_model(torchrun, tmp_path):
     """Older releases raise here. Newer ones hide the broadcast from the version check, and training reads no statistics."""
     raises = "modified by an inplace operation" in torchrun("train.py", "twice").stderr
@@ -73,6 +75,7 @@ def test_two_forwards_of_a_batch_norm_model(torchrun, tmp_path):
         repair_and_run_again(torchrun, tmp_path, api.load(tmp_path / "run.rank1.trace").findings[0], "twice")
 
 
+@pytest.mark.exhaustive
 def test_a_broadcast_that_changes_what_backward_reads_is_explained_and_repaired(torchrun, tmp_path):
     torchrun(*WATCHED, "train.py", "frozen")
     shown = workbench(tmp_path, "show", "run.trace").stdout
@@ -83,7 +86,7 @@ def test_a_broadcast_that_changes_what_backward_reads_is_explained_and_repaired(
     repair_and_run_again(torchrun, tmp_path, finding, "frozen")
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", sweep(["ddp", "fsdp"], quick=["ddp"]))
 def test_a_healthy_run_is_unchanged(torchrun, tmp_path, kind):
     plain, watched = torchrun("train.py", kind), torchrun(*WATCHED, "train.py", kind)
     assert (plain.returncode, watched.returncode, watched.stdout.split()[-1]) == (0, 0, plain.stdout.split()[-1])
@@ -109,7 +112,9 @@ for batch in range(4):
 opt.step()
 dist.destroy_process_group()
 """)
-    done = python(tmp_path, *WATCHED, "--values", "--watch", "net[0].weight", "sharded.py", env=ON_LOOPBACK)
+    done = python(
+        tmp_path, *WATCHED, "--values", "--watch", "net[0].weight", "sharded.py", env=ON_LOOPBACK, is_warm=True
+    )
     assert done.returncode == 0, done.stderr
     assert "error of its own" not in done.stdout + done.stderr
     assert "4 backwards" in done.stdout + done.stderr

@@ -29,6 +29,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.exhaustive
 def test_an_installed_copy_runs_the_tour_outside_the_checkout(source, tmp_path, monkeypatch):
     python(tmp_path, "-m", "pip", "install", "--no-deps", "--target", "site", source(tmp_path), check=True)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

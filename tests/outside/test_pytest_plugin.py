@@ -27,7 +27,11 @@ def test_light():
 @pytest.fixture
 def run(tmp_path):
     (tmp_path / "test_model.py").write_text(TESTS)
-    return lambda *arguments: python(tmp_path, "-m", "pytest", "-p", "no:hypothesispytest", *arguments).stdout
+
+    def run_pytest(*arguments, is_warm=True):
+        return python(tmp_path, "-m", "pytest", "-p", "no:hypothesispytest", *arguments, is_warm=is_warm).stdout
+
+    return run_pytest
 
 
 def test_a_failing_unittest_case_is_explained(run):
@@ -35,7 +39,7 @@ def test_a_failing_unittest_case_is_explained(run):
 
 
 def test_a_failing_test_is_explained(run):
-    said = run("--explain-autograd", "-k", "stale or silent")
+    said = run("--explain-autograd", "-k", "stale or silent", is_warm=False)
     assert "1 failed, 1 passed" in said
     assert "y was changed by" in said
     assert "capture/" not in said
@@ -55,4 +59,4 @@ def test_a_test_that_could_not_be_checked_passes_with_a_warning(run, tmp_path):
 
 
 def test_without_the_flag_nothing_heavy_is_imported(run):
-    assert "1 passed" in run("-k", "light")
+    assert "1 passed" in run("-k", "light", is_warm=False)

@@ -5,6 +5,7 @@ import threading
 import pytest
 from support.shell import run_cells
 
+from workbench.options import ReplayOptions
 from workbench.repair.plan import Candidate
 from workbench.repair.trial import run_trial
 
@@ -33,13 +34,13 @@ def repair(new, old="h += 1", keeps=True, stops=()):
 
 
 def tried(code, *repairs, setup=SETUP):
-    plan = run_cells([setup, f"%%gradcheck\n{code}"]).reports[0]._explanation.plan(0, 0)
-    cell = plan.job.cells[-1]
+    plan = run_cells([setup, f"%%gradcheck\n{code}"]).reports[0]._explanation.plan(0, 0, ReplayOptions())
+    cell = plan.proposal.jobs[0].cells[-1]
     candidates = []
     for number, (old, new, keeps, stops) in enumerate(repairs):
         assert old in cell.text
         candidates.append(Candidate(number, new, {cell: cell.text.replace(old, new)}, keeps, stops))
-    return run_trial(plan._replace(candidates=candidates), 120, threading.Event())
+    return run_trial(plan._replace(candidates=candidates), threading.Event(), lambda progress: None)
 
 
 @pytest.mark.parametrize("update", UPDATES)

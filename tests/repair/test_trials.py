@@ -1,11 +1,11 @@
 """What a trial replays, and when it ends. test_proof.py has what it makes of the gradients."""
 
 import os
-import subprocess
 import sys
 
 import pytest
 from support.cases import read_case
+from support.commands import python
 from support.shell import run_cells
 
 import workbench
@@ -61,7 +61,7 @@ def test_a_repair_in_an_imported_file_is_tried_without_touching_the_file(tmp_pat
         "try:\n    with workbench.record() as recording:\n        model.forward(w).sum().backward()\n"
         "except RuntimeError:\n    print(recording.report.try_repair())\n"
     )
-    said = subprocess.run([sys.executable, "train.py"], cwd=folder, capture_output=True, text=True, timeout=100).stdout
+    said = python(folder, "train.py", is_warm=True).stdout
     assert "The fault is gone" in said
     assert (folder / "model.py").read_text() == model
 

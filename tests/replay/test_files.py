@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from support.commands import python
 from support.sandboxes import KINDS, replay_script, require_namespaces, sandbox_of
+from support.sweeps import sweep
 
 from workbench.replay.sandbox.process import Crashed
 
@@ -102,12 +103,12 @@ def state_of(folder):
     return {path: (path.lstat().st_ctime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sweep(KINDS, quick=["redirects alone"]))
 def test_a_program_finds_its_own_changes_and_the_user_finds_none(folder, kind):
     program = folder.parent / "program.py"
     program.write_text(PROGRAM)
     copy = shutil.copytree(folder, folder.parent / "copy", symlinks=True)
-    python(copy, program, folder.parent, check=True)
+    python(copy, program, folder.parent, check=True, is_warm=True)
     before = state_of(folder)
     with sandbox_of(kind, folder.parent) as sandbox:
         assert replay_script(sandbox, program, PROGRAM, sandbox.folder, folder=folder).error is None
@@ -164,6 +165,7 @@ assert torch.load("best.pt").equal(y) and os.listdir("data") == ["mounted"]
 """
 
 
+@pytest.mark.exhaustive
 def test_an_ordinary_user_can_save_beside_a_mount_and_move_a_file_in_from_elsewhere(folder):
     """No overlay can do either. `unshare` mounts a folder, as Colab does with Drive, and then gives up root's rights."""
     require_namespaces()

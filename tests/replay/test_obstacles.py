@@ -13,6 +13,7 @@ import pytest
 import torch
 from support.sandboxes import KINDS, limit_to, replay_script, require_namespaces, sandbox_of
 from support.shell import run_cells
+from support.sweeps import sweep
 
 from workbench.capture.program.names import local_values
 from workbench.options import ReplayOptions
@@ -47,7 +48,7 @@ landlock.landlock_abi_version = landlock.plumbing.landlock_abi_version = lambda:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the needs are those of Linux")
-@pytest.mark.parametrize("kind", [*KINDS, "the first Landlock"])
+@pytest.mark.parametrize("kind", sweep([*KINDS, "the first Landlock"], quick=["namespaces", "landlock"]))
 def test_drivers_caches_workers_and_the_loopback_work_under_a_long_tmpdir(kind, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("job")
     (folder / "cache").mkdir()
@@ -75,6 +76,7 @@ def test_drivers_caches_workers_and_the_loopback_work_under_a_long_tmpdir(kind, 
     ],
     ids=["captured", "shell", "in a new folder"],
 )
+@pytest.mark.exhaustive
 def test_a_refused_write_that_ends_the_replay_is_inconclusive(tmp_path, monkeypatch, ending):
     limit_to("landlock", monkeypatch, tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """Reads the labelled programs in tests/cases, whose README gives the format."""
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ FOLDER = Path(__file__).parent.parent / "cases"
 _MARKS = re.compile(r"\s+#(\s*@\w+)+\s*$")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Case:
     name: str
     kind: str
@@ -21,6 +22,7 @@ class Case:
     """The cells and lines that carry each mark."""
 
 
+@functools.cache
 def read_case(name):
     header, *parts = re.split(r"^# %%( check)?\n", (FOLDER / f"{name}.py").read_text(), flags=re.MULTILINE)
     fields = dict(re.findall(r"^# (\w+): (.*)$", header, flags=re.MULTILINE))

@@ -16,7 +16,9 @@ def fresh_shell():
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    # To colour a traceback takes longer than to run most cells.
+    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Minimal"}})
+    shell = InteractiveShell.instance(config=config)
     shell.run_line_magic("load_ext", "workbench")
     try:
         yield shell
