@@ -14,10 +14,10 @@ torch.set_num_threads(1)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep the tests of a file on one worker, where they share its fixtures, unless the file names a group of its own."""
+    """Keep the tests of a file on one worker, where they share its fixtures. So too all that share the browser."""
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+            item.add_marker(pytest.mark.xdist_group("browser" if "browser" in item.fixturenames else item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -20,14 +21,25 @@ def server(browser, tmp_path_factory):
         yield address, folder
 
 
+@pytest.fixture(scope="package")
+def _spare_pages():
+    return []
+
+
 @pytest.fixture
-def open_notebook(browser, server):
-    opened = []
+def open_notebook(browser, server, _spare_pages):
+    """Opens cells as a notebook. A test that reloads the page or changes its settings asks for its `own_page`."""
+    with contextlib.ExitStack() as stack:
 
-    def open_(cells, **options):
-        opened.append(lab.Notebook(browser, *server, [cells[0] + "\n%load_ext workbench", *cells[1:]], **options))
-        return opened[-1]
+        def open_(cells, own_page=False, is_loaded=True, **options):
+            page = _spare_pages.pop() if _spare_pages and not own_page else None
+            cells = [cells[0] + "\n%load_ext workbench" * is_loaded, *cells[1:]]
+            notebook = lab.Notebook(browser, *server, cells, page=page, **options)
+            if own_page:
+                stack.callback(notebook.close)
+            else:
+                stack.callback(_spare_pages.append, notebook.page)
+                stack.callback(notebook.leave)
+            return notebook
 
-    yield open_
-    for notebook in opened:
-        notebook.close()
+        yield open_

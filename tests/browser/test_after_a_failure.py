@@ -37,10 +37,10 @@ def explain_and_repair(notebook):
     expect(notebook.output(repaired)).to_have_text("steps done: 3")
 
 
-def test_an_unwatched_failure_ends_in_a_cell_that_runs(browser, server):
-    with contextlib.closing(lab.Notebook(browser, *server, CELLS)) as notebook:
-        explain_and_repair(notebook)
-        assert not notebook.errors
+def test_an_unwatched_failure_ends_in_a_cell_that_runs(open_notebook):
+    notebook = open_notebook(CELLS, is_loaded=False)
+    explain_and_repair(notebook)
+    assert not notebook.errors
 
 
 @pytest.mark.exhaustive

@@ -129,7 +129,7 @@ def test_an_imported_file_is_edited_only_after_its_diff_was_shown(open_notebook,
 
 
 def test_names_stay_text_and_the_answer_outlives_the_kernel(open_notebook):
-    notebook = open_notebook(NASTY_CELLS).run_all()
+    notebook = open_notebook(NASTY_CELLS, own_page=True).run_all()
     page = notebook.page
     expect(page.locator(".awb-headline")).to_contain_text("<script>window.hacked = 1</script>")
     expect(notebook.explorer.locator(".annotation-text")).to_contain_text("<script>")
@@ -148,8 +148,9 @@ def test_names_stay_text_and_the_answer_outlives_the_kernel(open_notebook):
     assert "data:image/svg+xml" in exported
 
 
+@pytest.mark.exhaustive
 def test_a_healthy_model_in_a_dark_and_narrow_window(open_notebook):
-    notebook = open_notebook(read_case("clean_truncated_bptt").cells, width=700).run_all()
+    notebook = open_notebook(read_case("clean_truncated_bptt").cells, width=700, own_page=True).run_all()
     explorer = notebook.explorer
     assert painted(explorer)["freed"] > 0
     expect(explorer.locator(".awb-panels")).to_contain_text("state[0]")

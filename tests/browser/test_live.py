@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 expect.set_options(timeout=90_000)
@@ -109,11 +110,12 @@ print(threads_with_events, *seen)"""
     assert not notebook.errors
 
 
+@pytest.mark.exhaustive
 def test_it_stops_at_the_write_and_neither_an_interrupt_nor_a_closed_tab_hangs(open_notebook):
     at_write = f"%%gradcheck --pause-at write\n{CARRYING}"
     impatient = "import workbench.stepping.buttons\nworkbench.stepping.buttons.SECONDS_OF_SILENCE = 5"
     abandoned = f"%%gradcheck --pause-at 2\nsteps, is_enough = 4, bool\n{SOUND}\nPath('ended').touch()"
-    notebook = open_notebook([MODEL, at_write, impatient, abandoned])
+    notebook = open_notebook([MODEL, at_write, impatient, abandoned], own_page=True)
     notebook.run(0)
     live = Live(notebook, 1)
     expect(live.status).to_contain_text("Paused in iteration 0, before a write, at In[2]:6.")

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from support import warm
 from support.cases import STARTING, read_case
 from support.kernel import running_kernel
 
@@ -200,7 +201,8 @@ def test_the_try_option_runs_a_trial(kernel):
     assert "The fault is gone" in kernel.run(f"%%gradcheck --try\nimport torch\n{FAULT}").printed
 
 
-def test_loading_is_light_unloading_is_complete_and_a_missing_torch_is_named(tmp_path):
+def test_loading_is_light_unloading_is_complete_and_a_missing_torch_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv(warm.ADDRESS, raising=False)
     state = "ip = get_ipython(); len(ip.input_transformers_cleanup), len(ip.events.callbacks['post_run_cell'])"
     with running_kernel(tmp_path) as kernel:
         before = kernel.run(state).value

@@ -53,7 +53,7 @@ def test_a_silent_finding_can_fail_a_test(run):
 
 def test_a_test_that_could_not_be_checked_passes_with_a_warning(run, tmp_path):
     (tmp_path / "conftest.py").write_text("import workbench.explanation\nworkbench.explanation.explain = None")
-    said = run("--fail-on-silent-autograd", "-W", "error::pytest.PytestWarning", "-k", "silent")
+    said = run("--fail-on-silent-autograd", "-W", "error::pytest.PytestWarning", "-k", "silent", is_warm=False)
     assert "1 passed" in said
     assert "ran into an error of its own" in said
 

@@ -91,6 +91,7 @@ def test_a_loop_that_saves_a_checkpoint_and_reads_it_back_gets_a_verdict(tmp_pat
         "+net = build() | +if wide: net = wider() | +net()",
         "+data = load() | +data = data * 2 | +data = data * 2 | +use(data)",
         "+def setup():\n global net\n net = build() | +setup() | +net()",
+        "def f(): super() | net = f() | net.go() | +def f(): super() | +net = f() | +net()",
         "+net = build() | !loss = net() | +%%gradcheck\nloss = net()",
     ],
 )
@@ -141,7 +142,7 @@ ENDLESS = f"{SETUP}\nrounds = 30 if os.getpid() == {os.getpid()} else 10**12\nke
     "body",
     [
         "y = w.exp()\n    y.data += 1\n    y.sum().backward()\n    w.data -= 1e-6 * w.grad\n    w.grad = None",
-        "kept.append(w.exp().sum())",
+        pytest.param("kept.append(w.exp().sum())", marks=pytest.mark.exhaustive),
     ],
     ids=["training", "no backward"],
 )

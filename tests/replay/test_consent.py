@@ -52,7 +52,9 @@ def test_nothing_runs_unconfined_without_a_yes(user, monkeypatch, tmp_path, last
     assert "stay as they are" not in question
 
 
-@pytest.mark.parametrize(("option", "count"), [("", 1), ("--allow-unconfined", 0)])
+@pytest.mark.parametrize(
+    ("option", "count"), [("", 1), pytest.param("--allow-unconfined", 0, marks=pytest.mark.exhaustive)]
+)
 def test_a_yes_or_the_option_lets_it_run(user, monkeypatch, tmp_path, option, count):
     limit_to("redirects alone", monkeypatch, tmp_path)
     said, questions = user(SETUP, FAULT, f"%gradcheck last --replay {option}", answer=" Yes ")

@@ -80,20 +80,25 @@ def jupyterlab(folder):
 
 
 class Notebook:
-    def __init__(self, browser, address, folder, cells, width=1280, height=1500):
+    def __init__(self, browser, address, folder, cells, width=1280, height=1500, page=None):
+        """To load JupyterLab takes seconds, so the notebook can be opened in a `page` that has it already."""
         self.name = secrets.token_hex(4)
         self.path = folder / f"{self.name}.ipynb"
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         nbformat.write(
             nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel), self.path
         )
-        self.page = page = browser.new_page(viewport={"width": width, "height": height})
+        self.page = page or browser.new_page()
+        self.page.set_viewport_size({"width": width, "height": height})
+        self.page.set_default_timeout(120_000)
         self.errors = []
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.set_default_timeout(120_000)
-        page.goto(address.format(self.name))
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        if page is None:
+            self.page.goto(address.format(self.name))
+        else:
+            self.command("docmanager:open", path=self.path.name)
         self.wait_for_kernel()
-        page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
@@ -127,10 +132,18 @@ class Notebook:
     def explorer(self):
         return self.page.locator(".awb-explorer").last
 
-    def close(self):
+    def leave(self):
+        """End the kernel and close the notebook's tab. The page can then take another notebook."""
         self.page.evaluate(
-            "jupyterapp.serviceManager.sessions.shutdownAll?.() ?? jupyterapp.shell.currentWidget.sessionContext.shutdown()"
+            """async () => {
+                const panel = jupyterapp.shell.currentWidget;
+                await panel.sessionContext.shutdown();
+                panel.dispose();
+            }"""
         )
+
+    def close(self):
+        self.leave()
         self.page.close()
 
 

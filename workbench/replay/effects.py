@@ -1,6 +1,7 @@
 """What each cell of a history uses, defines and may change, by its source and by what it was seen to assign."""
 
 import ast
+import builtins
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -125,7 +126,8 @@ class _Namespace:
         return set()
 
     def _objects(self, names: set[str]) -> set[str]:
-        return _closure(names, self._made_from) - self._constants
+        built_in = vars(builtins).keys() - self._made_from.keys()
+        return _closure(names, self._made_from) - self._constants - built_in
 
 
 def _may_change_its_arguments(call: ast.Call) -> bool:

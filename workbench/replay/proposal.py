@@ -1,5 +1,6 @@
 """What would be replayed, and how it would be confined. This is worked out first, so that the user can see it."""
 
+import builtins
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -106,6 +107,8 @@ def _description(cell: Effects) -> str:
         facts.append(f"sets {listed(variables, 4)}")
     elif cell.imports:
         facts.append(f"imports {listed(sorted(cell.imports), 4)}")
+    elif used := sorted(cell.needs - vars(builtins).keys()):
+        facts.append(f"uses {listed(used, 4)}")
     if _SHELL_COMMAND.search(cell.source.text):
         facts.append("runs a shell command")
     return "; ".join(facts)
