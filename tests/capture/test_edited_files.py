@@ -117,3 +117,17 @@ def test_a_function_that_the_compiler_has_rewritten_is_not_taken_for_an_edited_o
     project.run("import importlib, edited_net\nimportlib.reload(edited_net)")
     project.run("net = torch.compile(edited_net.Net(), backend='eager')", f"%%gradcheck --report report\n{CALL}")
     assert "has changed" not in str(project.shell.user_ns["report"])
+
+
+def test_a_function_is_not_taken_for_one_of_another_class_with_the_same_body(project):
+    other_class = TEXT[TEXT.index("class Net") :].replace("Net", "Other")
+    project.edit(f"{TEXT.replace('range(2)', 'range(3)')}\n{other_class}")
+    assert "edited_net.py has changed" in project.check()[2]
+
+
+def test_an_edit_of_the_indentation_alone_is_noticed(project):
+    conditional = TEXT.replace("    y += 1", "    if w.numel():\n        w.sum()\n        y += 1")
+    project.edit(conditional)
+    project.run("import importlib, edited_net\nimportlib.reload(edited_net)")
+    project.edit(conditional.replace("        y += 1", "    y += 1"))
+    assert "edited_net.py has changed" in project.check()[2]

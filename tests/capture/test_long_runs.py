@@ -83,3 +83,13 @@ def test_graphs_without_a_backward_are_thinned_unless_they_are_one_that_still_gr
     monkeypatch.setattr(thinning, "THIN_AT", 1 << 20)
     report = recorded(f"y = w = torch.ones((), requires_grad=True)\nfor _ in range(20_000):\n    {line}")
     assert report._explanation.run.notes.thinned == thinned
+
+
+def test_a_fault_that_repeats_is_recorded_three_times_and_then_counted():
+    report = recorded("""
+        for step in range(10):
+            y = torch.ones(2, requires_grad=True).exp()
+            y.data += 1
+            y.sum().backward()
+    """)
+    assert "The same fault came up in 7 further backwards." in str(report)

@@ -270,3 +270,22 @@ def test_a_tensor_within_what_ctx_keeps_is_watched_and_the_container_is_not_clon
     finding = only_finding(KEEPS_ON_CTX.format(kept=kept, backward=f"return g * {value}"))
     assert (finding.kind, finding.writes[0].code) == ("silent", "h += 1")
     assert {edit.line for repair in finding.repairs for edit in repair.edits} == {finding.writes[0].line}
+
+
+def test_a_custom_functions_own_write_before_its_save_is_not_blamed():
+    finding = only_finding("""
+        class Shifted(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                y = x.clone()
+                y += 1
+                ctx.save_for_backward(y)
+                return y
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.saved_tensors[0]
+        out = Shifted.apply(torch.ones(2, requires_grad=True))
+        out *= 2
+        out.sum().backward()
+    """)
+    assert ([write.code for write in finding.writes], finding.saved_version) == (["out *= 2"], 1)

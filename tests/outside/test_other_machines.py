@@ -106,3 +106,14 @@ def test_silent():
     said = python(tmp_path, "-m", "pytest", *options, env=environment).stdout
     assert "1 failed, 1 passed" in said
     assert "y was changed by" in said
+
+
+@pytest.mark.parametrize(("second_rank", "is_one_job"), [(1, True), (0, False)])
+def test_files_that_are_named_one_by_one_are_one_job_only_if_their_ranks_differ(
+    save, tmp_path, capsys, second_rank, is_one_job
+):
+    first = (tmp_path / save(torchrun(0, 2))).rename(tmp_path / "first")
+    second = tmp_path / save(torchrun(second_rank, 2))
+    main(["show", str(first), str(second)])
+    shown = capsys.readouterr().out
+    assert (shown.startswith("On ranks 0 and 1:"), shown.startswith(f"{first}:")) == (is_one_job, not is_one_job)

@@ -76,3 +76,11 @@ def test_an_output_that_fails_spares_the_others_and_the_status(folder):
     assert f"Cannot write {folder / 'gone' / 'run.trace'}" in ran.stderr
     assert (folder / "run.html").read_text() == "mine"
     assert len(json.loads((folder / "run.json").read_text())["findings"]) == 1
+
+
+def test_an_empty_file_is_replaced_unless_it_is_a_module(folder):
+    for name in ("placeholder", "__init__.py"):
+        (folder / name).touch()
+        command(folder, "show", "--json", name, "first.trace")
+    assert (folder / "placeholder").read_text().startswith("{")
+    assert (folder / "__init__.py").read_text() == ""

@@ -144,3 +144,12 @@ def test_changed_numbers_never_crash_the_reader(tmp_path, data):
         numbers[data.draw(st.integers(0, len(numbers) - 1))] = data.draw(value)
     content["tables"][table] = numbers.tobytes()
     opens_or_is_refused(tmp_path / "fuzzed", msgspec.msgpack.encode(content))
+
+
+def test_a_reference_just_past_the_end_of_its_list_is_refused(tmp_path):
+    trace = file.read(FORMATS / "1.trace")
+    trace.tables["nodes"] = nodes = trace.nodes.copy()
+    nodes["site"][0] = len(trace.notes.sites)
+    file.write(trace, tmp_path / "bad")
+    with pytest.raises(workbench.WorkbenchError, match="a site in nodes points at nothing"):
+        workbench.load(tmp_path / "bad")

@@ -104,3 +104,8 @@ def test_the_named_cells_train_as_they_would_in_a_new_kernel(name):
     expected = run_cells(to_run).tensors()
     assert expected
     assert all(trained[name].equal(tensor) for name, tensor in expected.items())
+
+
+def test_a_cell_that_made_the_model_and_was_then_interrupted_is_the_one_to_name():
+    _, said = inserted_for([IMPORTS, NET, BUILD, f"{BUILD}\nraise KeyboardInterrupt", OPTIMIZER, CHECKED])
+    assert steps_in(said)[1] == "In[4], which makes net"

@@ -5,8 +5,8 @@ import ast
 import pytest
 
 from workbench.source import blocks, rewrite, usage
-from workbench.source.code import Code
-from workbench.source.edits import apply_edits, as_edits
+from workbench.source.code import Code, Position
+from workbench.source.edits import Replacement, apply_edits, as_edits
 from workbench.source.imports import Imports
 from workbench.source.renaming import renamed
 from workbench.trace.records import Source
@@ -69,3 +69,10 @@ def test_renaming_refuses_a_name_that_an_inner_function_has_too():
     assert renamed(["y = f(h, h=obj.h)"], {"h": "g"}) == ["y = f(g, h=obj.h)"]
     with pytest.raises(blocks.CannotEdit):
         renamed(["y = (lambda h: h)(h)"], {"h": "g"})
+
+
+def test_replacements_that_overlap_give_no_edit():
+    code = code_of("total = first + second")
+    whole = Replacement(code, Position(1, 8), Position(1, 22), "both_of_the_parts")
+    part = Replacement(code, Position(1, 16), Position(1, 22), "other")
+    assert (bool(as_edits([whole])), bool(as_edits([part])), as_edits([whole, part])) == (True, True, [])

@@ -92,6 +92,8 @@ def test_a_loop_that_saves_a_checkpoint_and_reads_it_back_gets_a_verdict(tmp_pat
         "+data = load() | +data = data * 2 | +data = data * 2 | +use(data)",
         "+def setup():\n global net\n net = build() | +setup() | +net()",
         "def f(): super() | net = f() | net.go() | +def f(): super() | +net = f() | +net()",
+        "+net = build() | +os.environ['A'] = '1' | delete(os.environ['A']) | # free the environment\n!rm old | +net()",
+        "+sys.path.append('src') | +from tools import * | +%cd runs | seed = read_seed() | +net()",
         "+net = build() | !loss = net() | +%%gradcheck\nloss = net()",
     ],
 )
@@ -115,7 +117,7 @@ def test_all_cells_are_replayed_if_that_is_allowed_and_the_chosen_ones_miss_the_
     report = run_cells([f"{SETUP}\nflags = []", hidden_change, FAULT.format("if flags:\n    y += 1")]).reports[0]
     assert report.try_repair(allow_other_cells=True).verdict == "repaired"
     printed = capsys.readouterr()
-    assert "it also runs In[2]" in printed.out
+    assert "it also runs:\n  In[2]" in printed.out
     assert "Those cells were not enough" in printed.err
 
 

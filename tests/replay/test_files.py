@@ -159,13 +159,13 @@ SAVING_PROGRAM = """import os, tempfile, torch
 y = torch.ones(3, requires_grad=True).sigmoid()
 y += 1
 y.sum().backward()
+os.system("echo x > notes.txt")
 torch.save(y, "best.pt")
 os.replace(tempfile.mkstemp(dir="/var/tmp")[1], "log.txt")
 assert torch.load("best.pt").equal(y) and os.listdir("data") == ["mounted"]
 """
 
 
-@pytest.mark.exhaustive
 def test_an_ordinary_user_can_save_beside_a_mount_and_move_a_file_in_from_elsewhere(folder):
     """No overlay can do either. `unshare` mounts a folder, as Colab does with Drive, and then gives up root's rights."""
     require_namespaces()

@@ -1,5 +1,6 @@
 """A replay runs wherever the program does. Where it is denied something, it says what."""
 
+import ast
 import http.server
 import os
 import signal
@@ -18,6 +19,7 @@ from support.sweeps import sweep
 from workbench.capture.program.names import local_values
 from workbench.options import ReplayOptions
 from workbench.replay.inside.pauses import Pauses
+from workbench.replay.magics import without_skipped_magics
 
 FAULT = "%%gradcheck\ny = w.exp()\n{}\ny.sum().backward()"
 SETUP = "import os, time, torch\nw = torch.ones(2, requires_grad=True)"
@@ -194,3 +196,33 @@ def test_a_pause_that_reads_the_variables_leaves_them_bound(monkeypatch):
 
     assert program() == 1
     assert seen[0]["value"] == 1
+
+
+@pytest.mark.usefixtures("warm_sandbox")
+def test_a_connection_that_the_program_does_without_is_not_named_as_the_cause(tracker):
+    require_namespaces()
+    trying = f"import socket\nshift = 1 + 0 * socket.socket().connect_ex(('127.0.0.1', {tracker.port}))"
+    trial = run_cells([SETUP, trying, FAULT.format("y += shift") + "\nprnt(w.grad)"]).reports[0].try_repair()
+    assert "not the repair's doing" in str(trial)
+    assert "If your code needs the network" in str(trial)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "!pip install a \\\n    b",
+        "if True:\n    !pip install a",
+        "!python -m pip install a",
+        "!{sys.executable} -m pip list",
+    ],
+)
+def test_a_line_that_installs_is_left_out_in_any_form(line):
+    replayed = without_skipped_magics(f"{line}\nimport torch")
+    last = ast.parse(replayed).body[-1]
+    assert (ast.unparse(last), last.lineno) == ("import torch", line.count("\n") + 2)
+
+
+def test_a_tmpdir_that_no_longer_exists_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "finished" / "job"))
+    with sandbox_of("redirects alone", tmp_path) as sandbox:
+        assert replay_script(sandbox, tmp_path / "train.py", "import tempfile\ntempfile.mkdtemp()").error is None

@@ -151,3 +151,8 @@ finally:
     outcome, pauses, _ = run("--pause-at 2", code, "kept")
     assert pauses
     assert outcome.namespace["left"] is None
+
+
+def test_two_stops_in_a_row_both_hold(run):
+    _, pauses, _ = run("--pause-at 3 --pause-at 4", LOOP)
+    assert pauses == ["before iteration 3.", "before iteration 4."]

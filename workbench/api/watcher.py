@@ -123,9 +123,7 @@ class Watcher:
             trace.notes.rank = own_rank()
             trace.notes.launch = own_launch()
             if self._origin:
-                # A repair may have to edit a cell of which nothing ran here, such as the one that built the model.
-                known = {source.text for source in trace.notes.sources}
-                trace.notes.sources += [cell for cell in self._origin.cells if cell.text not in known]
+                self._origin.add_cells_to(trace)
             return Explanation(trace, self._origin)
         except Exception:
             self.failure = own_error(traceback.format_exc())

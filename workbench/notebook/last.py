@@ -96,8 +96,7 @@ def _inspected(shell: Any, failure: CellFailure) -> Explanation:
 
     cells = Cells(shell, last=failure.cell)
     trace = trace_of_failure(failure.error, type(shell).run_code.__code__, shell.user_ns, cells.find, _names_written_at)
-    known = {source.text for source in trace.notes.sources}
-    trace.notes.sources += [cell for cell in cells.history() if cell.text not in known]
+    Origin(cells.history()).add_cells_to(trace)
     return Explanation(trace)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workbench.findings.finding import Finding
 from workbench.replay.dependencies import code_of
-from workbench.replay.effects import Effects, effects_of
+from workbench.replay.effects import Effects, closure, effects_of
 from workbench.replay.origin import Origin
 from workbench.source.code import parse
 from workbench.trace.records import Source
@@ -56,9 +56,12 @@ class Notebook:
         self._makers: dict[str, Effects] = {}
         """For each variable, the last cell that gave it a value which does not come from its earlier one."""
         for cell in cells:
-            if cell.source.cell not in present.failed and not self._is_checked(cell.source):
-                self._makers |= dict.fromkeys(cell.defines - cell.needs - cell.imports, cell)
-        self._used = self._with_ingredients(self._checked.needs)
+            made = cell.defines - cell.needs - cell.imports
+            if cell.source.cell in present.failed:
+                made &= present.seen_bound.get(_number(cell.source), frozenset())
+            if not self._is_checked(cell.source):
+                self._makers |= dict.fromkeys(made, cell)
+        self._used = closure(self._checked.needs, {name: self._ingredients(name) for name in self._makers})
 
     def replaced(self, edited: Mapping[Source, str]) -> Replaced | None:
         """Return the first thing that the edits change, and that a later cell has since defined again."""
@@ -105,13 +108,7 @@ class Notebook:
         return any(other is not step and not ingredients.isdisjoint(other.makes) for other in others)
 
     def _ingredients(self, name: str) -> set[str]:
-        return self._makers[name].made_from.get(name, set()) if name in self._makers else set()
-
-    def _with_ingredients(self, names: set[str]) -> set[str]:
-        found = set(names)
-        while more := {ingredient for name in found for ingredient in self._ingredients(name)} - found:
-            found |= more
-        return found
+        return self._makers[name].made_from.get(name, set())
 
     def _is_checked(self, cell: Source) -> bool:
         return code_of(cell) == code_of(self._checked.source)

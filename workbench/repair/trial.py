@@ -14,9 +14,9 @@ from workbench.repair.plan import OPENING, Candidate, Plan
 from workbench.repair.verdict import Trial, Verdict
 from workbench.replay import consent
 from workbench.replay.job import Autograd, Job, Milestone
-from workbench.replay.obstacles import NO_NETWORK, new_errors, obstacles
+from workbench.replay.obstacles import TRIED_THE_NETWORK, obstacles, remarks_on
 from workbench.replay.progress import Progress
-from workbench.replay.run import Replay, has_missed_the_network, replay_in
+from workbench.replay.run import Replay, has_tried_the_network, replay_in
 from workbench.replay.sandbox.process import Crashed, Sandbox, Stopped, TimedOut
 from workbench.replay.summary import summarise
 
@@ -86,8 +86,8 @@ class _Replays:
             "The trial reached its time limit, so it proves nothing. --timeout gives it longer.",
             f"It had come this far: {self._progress}",
         ]
-        if has_missed_the_network(self._sandbox):
-            said.append(NO_NETWORK)
+        if has_tried_the_network(self._sandbox):
+            said.append(TRIED_THE_NETWORK)
         return Trial(Verdict.TIMED_OUT, _sentences=tuple(said))
 
     def _add(self, trial: Trial) -> None:
@@ -173,10 +173,10 @@ class _Replays:
     def _proves_nothing(self, run: Replay, *remarks: str) -> Trial:
         """Return the verdict on a replay that did not show the fault, or that failed for a reason of its own."""
         proposal = self._plan.proposal
-        earlier_errors = new_errors(run, proposal.origin.failed)
+        on_the_run = remarks_on(run, proposal.origin.failed)
         denied = obstacles(run)
         if run.error is None:
-            error = earlier_errors[0] if earlier_errors else None
+            error = next(iter(on_the_run), None)
             opening = "The trial proves nothing: the replay did not show the fault without the repair."
         else:
             error = "\n".join([run.error, *denied]) if run.refusal else run.error
@@ -184,6 +184,6 @@ class _Replays:
         return Trial(
             Verdict.INCONCLUSIVE,
             error,
-            _sentences=(opening, *remarks, *earlier_errors, *denied),
+            _sentences=(opening, *remarks, *on_the_run, *denied),
             _may_need_other_cells=bool(proposal.other_cells) and not denied and not self._trials,
         )

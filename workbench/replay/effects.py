@@ -10,10 +10,10 @@ from workbench.source import variables
 from workbench.source.code import Function, parse
 from workbench.trace.records import Source
 
-_GLOBAL_SETTING = re.compile(
-    r"seed\w*\(|set_default_\w+\(|set_num_threads|set_grad_enabled\(\w+\)$|sys\.path|chdir\(|environ"
-    r"|^\s*%(cd|env|run)\b|import \*",
-    re.MULTILINE,
+_SETTING_MAGIC = re.compile(r"^\s*%(cd|env|run)\b", re.MULTILINE)
+_SETTING_CALL = re.compile(
+    r"(.*\.)?(\w*seed\w*|set_default_\w+|set_num_threads|set_grad_enabled|chdir|putenv|load_dotenv"
+    r"|environ\.(update|setdefault|pop))|sys\.path\.\w+"
 )
 _CALLS_THAT_CHANGE_NOTHING = {
     *("print", "display", "len", "type", "repr", "str", "help", "isinstance", "range", "int", "float", "sum"),
@@ -63,8 +63,10 @@ class _Namespace:
         """An object may hold or be a part of those that it was made from, as an optimizer holds a model's weights."""
 
     def run(self, cell: Source, seen_bound: frozenset[str]) -> Effects:
-        effects = Effects(cell, has_global_setting=_GLOBAL_SETTING.search(cell.text) is not None)
-        for statement in parse(cell.text).body:
+        tree = parse(cell.text)
+        has_setting = _SETTING_MAGIC.search(cell.text) is not None or any(map(_is_global_setting, ast.walk(tree)))
+        effects = Effects(cell, has_setting)
+        for statement in tree.body:
             if isinstance(statement, _Definition):
                 self._define(statement, effects)
             else:
@@ -72,7 +74,7 @@ class _Namespace:
         if unexplained := seen_bound - effects.defines:
             # Its source hides what it does, so any word in it may be a name that it has used.
             effects.defines |= unexplained
-            effects.needs |= _closure(re.findall(r"[^\W\d]\w*", cell.text), self._looks_up) - effects.always_defines
+            effects.needs |= closure(re.findall(r"[^\W\d]\w*", cell.text), self._looks_up) - effects.always_defines
             self._constants -= unexplained
         return effects
 
@@ -89,7 +91,7 @@ class _Namespace:
 
     def _execute(self, statement: ast.stmt, effects: Effects) -> None:
         read = variables.reads(statement)
-        used = _closure(read, self._looks_up)
+        used = closure(read, self._looks_up)
         imported = _imported(statement)
         bound = variables.binds(statement) | _defined_within(statement)
         assigned_by_calls = {name for function in used for name in self._assigns.get(function, ())}
@@ -122,12 +124,24 @@ class _Namespace:
         if isinstance(node, ast.Call) and variables.called(node) not in _CALLS_THAT_CHANGE_NOTHING:
             is_imported = variables.root(node) in self._modules
             if not is_imported or _may_change_its_arguments(node):
-                return self._objects(_closure(variables.reads(node), self._looks_up))
+                return self._objects(closure(variables.reads(node), self._looks_up))
         return set()
 
     def _objects(self, names: set[str]) -> set[str]:
         built_in = vars(builtins).keys() - self._made_from.keys()
-        return _closure(names, self._made_from) - self._constants - built_in
+        return closure(names, self._made_from) - self._constants - built_in
+
+
+def _is_global_setting(node: ast.AST) -> bool:
+    """Return whether a piece of code changes something that any later cell may depend on without naming it."""
+    match node:
+        case ast.Expr(value=ast.Call(func=function)):
+            return _SETTING_CALL.fullmatch(ast.unparse(function)) is not None
+        case ast.Subscript(value=whole, ctx=ast.Store() | ast.Del()):
+            return ast.unparse(whole).endswith(("environ", "sys.path"))
+        case ast.Attribute(attr="path", value=ast.Name(id="sys"), ctx=ast.Store()) | ast.alias(name="*"):
+            return True
+    return False
 
 
 def _may_change_its_arguments(call: ast.Call) -> bool:
@@ -138,7 +152,7 @@ def _may_change_its_arguments(call: ast.Call) -> bool:
     return name.endswith("_") or name in ("backward", "shuffle") or variables.keyword(call, "out") is not None
 
 
-def _closure(names: Iterable[str], related: dict[str, set[str]]) -> set[str]:
+def closure(names: Iterable[str], related: Mapping[str, set[str]]) -> set[str]:
     """Return the names with all that are related to them, directly or through others."""
     found: set[str] = set()
     waiting = list(names)

@@ -7,11 +7,11 @@ from workbench.capture.autograd_errors import autograd_error_behind, kind_of
 from workbench.options import Options, ReplayOptions
 from workbench.replay import consent
 from workbench.replay.job import Job
-from workbench.replay.obstacles import NO_NETWORK, new_errors, obstacles
+from workbench.replay.obstacles import TRIED_THE_NETWORK, obstacles, remarks_on
 from workbench.replay.origin import Origin
 from workbench.replay.progress import Progress
 from workbench.replay.proposal import Proposal, propose
-from workbench.replay.run import Replay, has_missed_the_network, replay_in
+from workbench.replay.run import Replay, has_tried_the_network, replay_in
 from workbench.replay.sandbox.process import Crashed, Sandbox, TimedOut
 from workbench.trace.trace import Trace
 
@@ -85,7 +85,9 @@ class FailedCell:
                     run = replay_in(sandbox, job, started + timeout, Event(), note_progress)
                 except TimedOut:
                     said = f"The replay was ended after {timeout:g} seconds ({self.progress.place}). --timeout gives it longer."
-                    raise NotRepeated(f"{said}\n{NO_NETWORK}" if has_missed_the_network(sandbox) else said) from None
+                    raise NotRepeated(
+                        f"{said}\n{TRIED_THE_NETWORK}" if has_tried_the_network(sandbox) else said
+                    ) from None
                 if self._first_run_passed is None:
                     self._first_run_passed = run.error is None
                 if self._fails_alike(run):
@@ -104,7 +106,7 @@ class FailedCell:
         return run.error.partition(":")[0] == type(self._error).__name__ and (not kind or kind in kinds_met)
 
     def _other_ending(self, run: Replay) -> str:
-        remarks = [*new_errors(run, self._origin.failed), *obstacles(run)]
+        remarks = [*remarks_on(run, self._origin.failed), *obstacles(run)]
         if run.error is not None:
             return "\n".join([f"The replay failed in another way: {run.error}", *remarks])
         if remarks:
@@ -123,5 +125,4 @@ def _use_cells_as_typed(trace: Trace, origin: Origin) -> None:
         cell = typed.get(source.cell)
         if cell is not None and cell.text.count("\n") == source.text.count("\n"):
             sources[index] = cell
-    known = {source.text for source in sources}
-    sources += [cell for cell in origin.cells if cell.text not in known]
+    origin.add_cells_to(trace)

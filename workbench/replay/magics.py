@@ -3,8 +3,10 @@
 import re
 
 _SKIPPED = re.compile(
-    r"^(?=%%?gradcheck\b|%(?:re)?load_ext\s+(?:workbench|autoreload|tensorboard)\b"
-    r"|%(?:matplotlib|autoreload|aimport|tensorboard)\b|[%!](?:pip|conda)\b)",
+    r"^(?P<indent>[ \t]*)"
+    r"(?:%%?gradcheck|%(?:re)?load_ext\s+(?:workbench|autoreload|tensorboard)"
+    r"|%(?:matplotlib|autoreload|aimport|tensorboard)|[%!](?:\S+ -m |uv )?(?:pip3?|conda|mamba))\b"
+    r"(?:.*\\\n)*.*",
     re.MULTILINE,
 )
 _COMMENT_ABOVE_CELL_MAGIC = re.compile(r"\A#.*\n(?=%%)")
@@ -12,8 +14,13 @@ _COMMENT_ABOVE_CELL_MAGIC = re.compile(r"\A#.*\n(?=%%)")
 
 def without_skipped_magics(text: str) -> str:
     """Turn them into comments, so that the lines keep their numbers. A cell magic has to come first, though."""
-    commented = _SKIPPED.sub("# ", text)
+    commented = _SKIPPED.sub(_as_comment, text)
     return _COMMENT_ABOVE_CELL_MAGIC.sub("", commented)
+
+
+def _as_comment(magic: re.Match[str]) -> str:
+    placeholder = f"{magic['indent']}pass  " if magic["indent"] else ""  # it may be all that a block has
+    return f"{placeholder}# " + magic[0].lstrip().replace("\n", "\n# ")
 
 
 def does_nothing_in_a_replay(text: str) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from workbench.hosts.cells import running_shell
 from workbench.replay.bindings import bound_by_cells
 from workbench.trace.records import Source
+from workbench.trace.trace import Trace
 
 
 class Origin(NamedTuple):
@@ -28,6 +29,11 @@ class Origin(NamedTuple):
         shell = running_shell()
         folder = getattr(shell, "starting_dir", None)
         return cls(cells, frozenset(failed), folder=folder, seen_bound=bound_by_cells(shell))
+
+    def add_cells_to(self, trace: Trace) -> None:
+        """Add the cells that a trace lacks. A repair may have to edit one of which nothing was recorded."""
+        known = {source.text for source in trace.notes.sources}
+        trace.notes.sources += [cell for cell in self.cells if cell.text not in known]
 
     @classmethod
     def of_script(cls, argv: Sequence[str]) -> "Origin | None":

@@ -22,7 +22,7 @@ from workbench.trace.records import Source
 
 _MOST_BACKWARDS_OF_A_FAILED_CELL = 20
 """The user may have interrupted it after hours, and a replay cannot know where."""
-_MOST_NAMED_CELLS = 12
+_OTHER_SCRIPT = re.compile(r"^\s*%run\b", re.MULTILINE)
 _SHELL_COMMAND = re.compile(r"^\s*(?:[\w., ]+=\s*)?![^=]|^%%(?:bash|sh|shell|script)\b", re.MULTILINE)
 
 
@@ -52,8 +52,8 @@ class Proposal:
         first, *later = self.jobs
         lines = [opening, *(f"  {part}" for part in _parts_of(first, self.origin))]
         if later:
-            names = [cell.name for cell in _cells_beyond(first, later[-1].cells)]
-            lines.append(f"If these cells are not enough, it also runs {listed(names, _MOST_NAMED_CELLS)}.")
+            lines.append("If these cells are not enough, it also runs:")
+            lines += [f"  {part}" for part in _described(_cells_beyond(first, later[-1].cells), self.origin)]
         lines += _protection(self.confinement)
         lines += shortage_of_gpu_memory()
         return printable("\n".join(lines))
@@ -111,6 +111,8 @@ def _description(cell: Effects) -> str:
         facts.append(f"uses {listed(used, 4)}")
     if _SHELL_COMMAND.search(cell.source.text):
         facts.append("runs a shell command")
+    if _OTHER_SCRIPT.search(cell.source.text):
+        facts.append("runs a script")
     return "; ".join(facts)
 
 

@@ -40,7 +40,10 @@ class Replay(NamedTuple):
     earlier_errors: list[CellError]
     refusal: str | None
     """A line of the output which shows that the sandbox kept the program from a file."""
+    tried_the_network: bool
+    """Whether anything in it tried to connect in vain. `torch.distributed` does, for one, and goes on without."""
     missed_the_network: bool
+    """Whether its output also tells of that as a failure."""
     gradients: Gradients
     was_cut_short: bool
     """Whether it was ended early, because it had shown all that its job asked for."""
@@ -75,7 +78,7 @@ def replay_in(sandbox: Sandbox, job: Job, deadline: float, stop: Event, on_progr
     return _replay_once(sandbox, job, deadline, stop, on_progress)
 
 
-def has_missed_the_network(sandbox: Sandbox) -> bool:
+def has_tried_the_network(sandbox: Sandbox) -> bool:
     """Tell whether the last job has tried to reach the network in vain. It need not have come to its end."""
     return (sandbox.folder / NETWORK_FILE).exists()
 
@@ -104,12 +107,14 @@ def _replay_once(
             raise Crashed("it was killed, as the system does to a process when memory runs out")
         raise Crashed(f"it exited with status {status}: {printed.refusal or printed.last_line}")
     ending = read_message(folder / ENDING_FILE, Ending)
+    tried_the_network = has_tried_the_network(sandbox)
     return Replay(
         trace=file.read(folder / TRACE_FILE),
         error=ending.error,
         earlier_errors=ending.earlier_errors,
         refusal=printed.refusal,
-        missed_the_network=has_missed_the_network(sandbox) or printed.missed_the_hub,
+        tried_the_network=tried_the_network,
+        missed_the_network=printed.missed_the_hub or (tried_the_network and printed.tells_of_a_failed_connection),
         gradients=msgspec.msgpack.decode((folder / GRADIENTS_FILE).read_bytes(), type=Gradients),
         was_cut_short=ending.was_cut_short,
         backwards=ending.backwards,

@@ -9,8 +9,8 @@ import dis
 import functools
 import importlib.machinery
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -40,15 +40,13 @@ def find_in_file(frame: FrameType, source: Source) -> InFile:
     if not _may_be_outdated(frame):
         return InFile(source)
     code = frame.f_code
-    steps = list(_steps(code))
+    meaning = _meaning_of(code)
     for text in reversed(texts_seen(source.name)):
-        twins = [twin for twin in _functions_in(text).get(code.co_name, []) if _does_the_same(steps, twin)]
-        if twins:
-            twin = max(
-                twins,
-                key=lambda twin: (twin.co_firstlineno == code.co_firstlineno, twin.co_qualname == code.co_qualname),
-            )
-            return InFile(text, _positions_from(twin, code))
+        namesakes = [other for other in _functions_in(text).get(code.co_name, []) if _has_the_name_of(other, code)]
+        twins = [other for other in namesakes if _meaning_of(other) == meaning]
+        if len({twin.co_qualname for twin in twins}) == 1:
+            nearest = min(twins, key=lambda twin: abs(twin.co_firstlineno - code.co_firstlineno))
+            return InFile(text, _positions_from(nearest, code))
     return InFile(Source(source.name))
 
 
@@ -65,9 +63,13 @@ def _may_be_outdated(frame: FrameType) -> bool:
     if loader is not None and type(loader) is not importlib.machinery.SourceFileLoader:
         return False
     try:
-        is_new = Path(frame.f_code.co_filename).stat().st_ctime >= psutil.Process().create_time()
+        status = Path(frame.f_code.co_filename).stat()
     except (OSError, ValueError):
         return False
+    changed_at = max(
+        status.st_mtime, status.st_ctime
+    )  # a copy can keep the first, and Windows does not move the second
+    is_new = changed_at >= psutil.Process().create_time()
     return is_new and not compat.is_rewritten_by_compiler(frame.f_code)
 
 
@@ -87,20 +89,31 @@ def _functions_in(source: Source) -> dict[str, list[CodeType]]:
     return found
 
 
-def _does_the_same(steps: list[dis.Instruction], other: CodeType) -> bool:
-    return list(map(_meaning, steps)) == list(map(_meaning, _steps(other)))
+def _has_the_name_of(function: CodeType, running: CodeType) -> bool:
+    """`%autoreload` compiles a method in a class of its own, so which class that was in is not known."""
+    owner, _, within_owner = running.co_qualname.partition(".")
+    if owner == "__autoreload_class__":
+        return function.co_qualname.endswith(f".{within_owner}")
+    return function.co_qualname == running.co_qualname
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    return (step for step in dis.get_instructions(code) if step.opname not in _PADDING)
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
 
 
-def _meaning(step: dis.Instruction) -> tuple[str, object]:
-    """Return what an instruction does, without what depends on where the function stands."""
-    name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-    if step.opcode in _JUMPS:
-        return name, None
-    return name, step.argval.co_name if isinstance(step.argval, CodeType) else step.argval
+def _meaning_of(code: CodeType) -> list[tuple[str, object]]:
+    """Return what each instruction does, without what depends on where the function stands in its file."""
+    steps = _steps(code)
+    offsets = [step.offset for step in steps]
+    meaning = []
+    for step in steps:
+        argument = step.argval
+        if step.opcode in _JUMPS:
+            argument = bisect_left(offsets, step.argval)
+        elif isinstance(argument, CodeType):
+            argument = argument.co_name
+        meaning.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
+    return meaning
 
 
 def _positions_from(twin: CodeType, code: CodeType) -> Positions:

@@ -78,12 +78,12 @@ class Supervisor:
             gradients = self._collector.finish(trace.notes.weights, has_ended=error is None and not was_cut_short)
         file.write(trace, self._folder / TRACE_FILE)
         (self._folder / GRADIENTS_FILE).write_bytes(msgspec.msgpack.encode(gradients))
-        self._note_missed_network()
+        self._note_tried_network()
         write_message(self._folder / ENDING_FILE, ending)
         os._exit(0)
 
-    def _note_missed_network(self) -> None:
-        if self._setup.has_missed_the_network():
+    def _note_tried_network(self) -> None:
+        if self._setup.has_tried_the_network():
             (self._folder / NETWORK_FILE).touch()
 
     def _seconds(self) -> float:
@@ -99,7 +99,7 @@ class Supervisor:
                 if news != told:
                     print(news, file=progress)
                     told = news
-                self._note_missed_network()  # a program that keeps trying may never get to `finish`
+                self._note_tried_network()  # a program that keeps trying may never get to `finish`
                 if self._is_look_due() or self._is_well_past():
                     self._pauses.request()
                 time.sleep(_SECONDS_BETWEEN_TICKS)

@@ -27,7 +27,7 @@ class Setup(Struct, frozen=True):
         if self.confinement.has_namespaces:
             view.enter(folder)
 
-    def has_missed_the_network(self) -> bool:
+    def has_tried_the_network(self) -> bool:
         """Tell whether this job has tried to connect to something that its own network does not have."""
         return self.confinement.has_own_network and network.failed_connections() > 0
 

@@ -109,7 +109,7 @@ class _View:
 
     def _show_entry(self, path: Path) -> None:
         if self._mounts.get(path) == "autofs" and not any(path in mount.parents for mount in self._mounts):
-            return  # nothing is mounted there yet, so the program has not used it
+            return  # nothing is mounted there now, and from within a namespace nothing can be
         place = self._place_of(path)
         mode = path.lstat().st_mode
         if stat.S_ISLNK(mode):
@@ -119,7 +119,11 @@ class _View:
             self.show(path)
         elif stat.S_ISREG(mode):
             place.touch()
-            self._bind_read_only(path)
+            try:
+                self._bind_read_only(path)
+            except OSError:
+                place.unlink()  # an empty file would pass for the user's
+                raise
 
     def _overlay(self, folder: Path, layers: Path) -> None:
         layer = Path(tempfile.mkdtemp(dir=layers))

@@ -2,7 +2,7 @@
 
 `open` and the functions of `os` cover `pathlib`, `shutil`, NumPy and most other libraries. PyTorch, safetensors and SQLite
 open files from native code, so their functions are replaced one by one. A way to write that is missing here reaches the
-operating system, which refuses it.
+operating system, which refuses it only where there is Landlock.
 """
 
 import contextlib

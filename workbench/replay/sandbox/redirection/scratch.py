@@ -121,7 +121,7 @@ class ScratchFolder:
         """
         if sys.platform == "win32":
             return self._sandbox
-        copy = self.for_changing(Path(os.environ.get("TMPDIR", "/tmp")).resolve())
+        copy = self.for_changing(self._sandbox.parent)
         link = self._sandbox / "t"
         if not link.is_symlink():
             link.symlink_to(copy)
