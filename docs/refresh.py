@@ -40,7 +40,7 @@ def card_of(cells: list[str]) -> str:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         for text in (SETUP, *earlier):
             shell.run_cell(text, store_history=True)
-        shell.run_cell(MAGIC.sub(r"\g<0> --report report", cell, count=1), store_history=True)
+        shell.run_cell(MAGIC.sub(r"\g<0> --report report --allow-unconfined", cell, count=1), store_history=True)
         report = shell.user_ns["report"]
         shell.run_line_magic("unload_ext", "workbench")
     InteractiveShell.clear_instance()

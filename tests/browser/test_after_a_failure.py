@@ -18,7 +18,7 @@ LOOP = """for step in range(3):
     state.sum().backward(retain_graph=True)
     optimizer.step()
 print("steps done:", step + 1)"""
-CELLS = [MODEL, LOOP, "%load_ext workbench\n%gradcheck last", "%gradcheck last --replay"]
+CELLS = [MODEL, LOOP, "%load_ext workbench\n%gradcheck last", "%gradcheck last --replay --allow-unconfined"]
 
 
 def explain_and_repair(notebook):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -93,7 +94,7 @@ def test_trying_and_inserting_a_repair_leave_the_kernel_and_the_cells_alone(open
     expect(page.locator(".awb-trial")).to_contain_text("In[1]  sets ")
     notebook.run(2)  # the kernel has answered both clicks by the time it has run this
     expect(page.get_by_role("button", name="Cancel")).to_be_visible()  # and not "Stop": nothing has started
-    page.get_by_role("button", name="Replay these cells").dblclick()
+    page.get_by_role("button", name=re.compile("Replay (these cells|unconfined)")).dblclick()
     expect(page.locator(".awb-trial")).to_contain_text("The fault is gone")
     notebook.run(2)
     expect(notebook.output(2)).to_have_text(before)

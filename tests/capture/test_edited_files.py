@@ -131,3 +131,15 @@ def test_an_edit_of_the_indentation_alone_is_noticed(project):
     project.run("import importlib, edited_net\nimportlib.reload(edited_net)")
     project.edit(conditional.replace("        y += 1", "    y += 1"))
     assert "edited_net.py has changed" in project.check()[2]
+
+
+@pytest.mark.parametrize(
+    ("new_line", "outcome"), [("y *= 77", "y was changed by *="), ("y = y + 1", "not from a replay")]
+)
+def test_a_replay_says_that_it_ran_a_file_that_was_edited_after_the_failure(project, capsys, new_line, outcome):
+    project.run(CALL)
+    project.edit(TEXT.replace("y += 1", new_line))
+    project.run("%gradcheck last --replay --allow-unconfined")
+    said = "".join(capsys.readouterr())
+    assert "edited_net.py has changed since this kernel loaded it" in said
+    assert outcome in said

@@ -198,7 +198,7 @@ def test_running_a_cell_again_frees_its_widgets(kernel):
 
 
 def test_the_try_option_runs_a_trial(kernel):
-    assert "The fault is gone" in kernel.run(f"%%gradcheck --try\nimport torch\n{FAULT}").printed
+    assert "The fault is gone" in kernel.run(f"%%gradcheck --try --allow-unconfined\nimport torch\n{FAULT}").printed
 
 
 def test_loading_is_light_unloading_is_complete_and_a_missing_torch_is_named(tmp_path, monkeypatch):

@@ -36,7 +36,11 @@ class Trainer:
                     print("secret 13")
             else:
                 print("secret 14")
-Trainer().fit()
+def build(token):
+    return torch.nn.Linear(2, 2)
+layer = build("secret 15")
+for _ in ["secret 16"]:
+    Trainer().fit()
 '''
 
 

@@ -90,14 +90,14 @@ def test_the_command_tries_a_repair_and_writes_its_patch(tmp_path):
         "import os, sys, torch\nfrom .model import forward\nos.chdir('nets')\n"
         "w = torch.ones(int(sys.argv[1]), requires_grad=True)\nforward(w).sum().backward()\n"
     )
-    result = workbench(tmp_path, "run", "--try", "--patch", "fix.patch", "-m", "nets.train", "2")
+    result = workbench(tmp_path, "run", "--try", "--allow-unconfined", "--patch", "fix.patch", "-m", "nets.train", "2")
     assert (result.returncode, result.stdout) == (1, "")
     assert "The fault is gone" in result.stderr
     assert "has passed its trial" in result.stderr
     assert (package / "model.py").read_bytes() == model
     subprocess.run(shlex.split(result.stderr.partition("Make it with: ")[2]), cwd=tmp_path, check=True)
 
-    again = workbench(tmp_path, "run", "--try", "--patch", "fix.patch", "-m", "nets.train", "2")
+    again = workbench(tmp_path, "run", "--try", "--allow-unconfined", "--patch", "fix.patch", "-m", "nets.train", "2")
     assert again.returncode == 0
     assert "There is no repair to try" in again.stderr
     assert b"diff" not in (tmp_path / "fix.patch").read_bytes()

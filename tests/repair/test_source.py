@@ -74,5 +74,5 @@ def test_renaming_refuses_a_name_that_an_inner_function_has_too():
 def test_replacements_that_overlap_give_no_edit():
     code = code_of("total = first + second")
     whole = Replacement(code, Position(1, 8), Position(1, 22), "both_of_the_parts")
-    part = Replacement(code, Position(1, 16), Position(1, 22), "other")
+    part = Replacement(code, Position(1, 16), Position(1, 22), "latter")
     assert (bool(as_edits([whole])), bool(as_edits([part])), as_edits([whole, part])) == (True, True, [])

@@ -26,7 +26,7 @@ def test_a_trial_lists_its_cells_and_compares_with_true_gradients(capsys):
     report = run_cells([setup, "unrelated = 1", cell]).reports[0]
     capsys.readouterr()
     trial = report.try_repair()
-    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  In")]
     assert listed == ["In[1]", "In[3]"]
     assert (trial.verdict, trial.findings, trial.without_gradient) == ("repaired", (), ())
     assert trial.gradient_difference < 1e-6
@@ -59,7 +59,7 @@ def test_a_repair_in_an_imported_file_is_tried_without_touching_the_file(tmp_pat
     (folder / "train.py").write_text(
         "import sys, torch, workbench, model\nw = torch.ones(2, requires_grad=True)\n"
         "try:\n    with workbench.record() as recording:\n        model.forward(w).sum().backward()\n"
-        "except RuntimeError:\n    print(recording.report.try_repair())\n"
+        "except RuntimeError:\n    print(recording.report.try_repair(allow_unconfined=True))\n"
     )
     said = python(folder, "train.py", is_warm=True).stdout
     assert "The fault is gone" in said
@@ -178,3 +178,9 @@ def test_a_later_finding_is_compared_at_its_own_backward():
     report = run_cells([SETUP, cell]).reports[0]
     assert [finding.kind for finding in report.findings] == ["stale", "silent"]
     assert report.try_repair(finding=1).gradient_difference == 0
+
+
+def test_a_folder_that_the_users_run_has_made_can_be_made_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    making = "os.makedirs('runs/first')\ntry:\n    os.mkdir('runs/first')\nexcept FileExistsError:\n    shift = 1"
+    assert run_cells([f"{SETUP}\n{making}", FAULT.format("y += shift")]).reports[0].try_repair().verdict == "repaired"

@@ -104,7 +104,7 @@ def test_the_list_of_cells_has_no_source(user):
 def test_the_button_asks_for_other_cells():
     *earlier, last = NEEDS_A_HIDDEN_CELL
     with Bar(run_cells([*earlier, f"%%gradcheck\n{last}"]).reports[0]) as bar:
-        bar.press("Try it", "Replay these cells")
+        bar.press("Try it", "Replay")
         assert "left out:\n  In[2]" in bar.text
         bar.press("Replay them too")
         assert "The fault is gone" in bar.text

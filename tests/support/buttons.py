@@ -27,7 +27,7 @@ class Bar:
         """Press buttons in turn, and wait for the work of each."""
         for label in labels:
             buttons = [child for row in self._bar.rows for child in getattr(row, "children", ())]
-            (button,) = [each for each in buttons if each.description == label]
+            (button,) = [each for each in buttons if each.description.startswith(label)]
             before = len(self.inserted)
             button.click()
             if len(self.inserted) > before:

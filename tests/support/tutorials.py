@@ -3,6 +3,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from support.sandboxes import has_namespaces
+
 ROOT = Path(__file__).parent.parent.parent
 
 
@@ -16,6 +18,10 @@ def text_of(notebook):
 
 
 def run_tutorial(notebook, folder):
+    if not has_namespaces():  # a reader would be asked
+        for cell in notebook.cells:
+            cell.source = cell.source.replace("--replay", "--replay --allow-unconfined")
+            cell.source = cell.source.replace("try_repair()", "try_repair(allow_unconfined=True)")
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     for cell in notebook.cells:
         raised = any(output.output_type == "error" for output in cell.get("outputs", ()))

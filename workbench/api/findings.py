@@ -39,7 +39,7 @@ class OfferedRepair:
     title: str
     effect: str
     edits: tuple[LineEdit, ...]
-    keeps_gradients: bool | None = None
+    keeps_gradients: bool | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Finding:
     conflicts: int
     affected: tuple[str, ...]
     repairs: tuple[OfferedRepair, ...]
-    origin: SourceLine | None = None
+    origin: SourceLine | None
 
 
 def findings_of(explanation: Explanation) -> tuple[Finding, ...]:

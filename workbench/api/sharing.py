@@ -17,7 +17,7 @@ from workbench.findings.explain import explain
 from workbench.findings.finding import Finding
 from workbench.source.excerpts import Excerpts
 from workbench.trace.records import Source
-from workbench.trace.tables import NONE
+from workbench.trace.tables import Rows
 from workbench.trace.trace import Trace
 
 Line = tuple[int, int]
@@ -78,16 +78,17 @@ def _all_that_is_told(answer: Answer) -> list[object]:
 
 
 def _shown_lines(explanation: Explanation) -> set[Line]:
-    """Return the lines that the explorer can show, with their callers and loops, and those on the cards."""
+    """Return the lines that the explorer can show, with the callers of the operations, and those on the cards."""
     trace = explanation.run.trace
-    notes = trace.notes
-    tables = (trace.nodes, trace.writes, trace.backwards, trace.reads)
-    sites = np.unique(np.concatenate([table["site"] for table in tables]))
-    frames = {frame for site in sites[sites != NONE].tolist() for frame in notes.sites[site].frames}
-    frames |= {loop.header for loop in notes.loops}
-    shown = {(notes.frames[frame].source, notes.frames[frame].line) for frame in frames}
+    shown = {(frame.source, frame.line) for site in _sites_in(trace.nodes) for frame in trace.stack(site)}
+    for table in (trace.writes, trace.backwards, trace.reads):
+        shown.update(filter(None, map(trace.line_at, _sites_in(table))))
     for diagnosis in explanation.answer.diagnoses:
         shown |= {row.line for row in diagnosis.card.rows if row.line}
         for edit in (edit for repair in diagnosis.repairs for edit in repair.edits):
             shown |= {(edit.source, line) for line in range(edit.line, edit.line + edit.remove)}
     return shown
+
+
+def _sites_in(table: Rows) -> list[int]:
+    return np.unique(table["site"]).tolist()

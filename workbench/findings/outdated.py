@@ -24,10 +24,12 @@ def notes(context: Context) -> list[str]:
 def _changed_file(context: Context, name: str) -> str:
     file = quoted(PurePath(name).name)
     is_known = all(source.text for source in context.run.notes.sources if source.name == name)
-    lines = "The lines shown are those that ran" if is_known else "Some lines that ran cannot be shown"
+    lines = "Some lines that ran cannot be shown"
+    if is_known:
+        lines = "The lines shown are those that ran, some under their old numbers"
     return (
-        f"{file} has changed since Python loaded it, so its old code ran. {lines}, and no edit is offered there. "
-        "To check the new code, load it first: restart, or use %autoreload in a notebook."
+        f"{file} has changed since Python loaded it, so its old code ran. {lines}. No edit is offered there. "
+        "To check the new code, restart. Or reload the file, and then build again the objects that were made from it."
     )
 
 

@@ -28,6 +28,9 @@ def deliver(shell: Any, request: Request, explanation: Explanation, outputs: Out
         for failure in write_files(report, request.files):
             tell(failure)
     if request.tries_repair and explanation.answer.diagnoses:
+        if not explanation.answer.diagnoses[0].repairs:
+            tell("there is no repair to try.")
+            return
         try:
             print(report.try_repair(**asdict(request.replay_options)))
         except KeyboardInterrupt:

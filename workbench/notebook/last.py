@@ -5,12 +5,14 @@ import inspect
 import linecache
 import sys
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
+from workbench.findings.words import printable
 from workbench.hosts.cells import Cells
 from workbench.notebook.arguments import Request
 from workbench.notebook.delivery import deliver, telling_failure
@@ -67,22 +69,41 @@ def _replayed(shell: Any, request: Request, failure: CellFailure, outputs: Outpu
     assert origin is not None
     failed_cell = FailedCell(origin, failure.error, request.options, request.replay_options)
     outputs.reserve(lambda: str(failed_cell.progress))
+    edited = _edited_since_loaded()
     try:
         trace = failed_cell.record_again(partial(print, flush=True))
     except NotRepeated as reason:
-        print(f"{reason}\nTo check the cell in this kernel instead, put %%gradcheck at its top.", file=sys.stderr)
+        instead = "To check the cell in this kernel instead, put %%gradcheck at its top."
+        print(reason, *edited, instead, sep="\n", file=sys.stderr)
         return None
     explanation = Explanation(trace, origin)
+    explanation.answer.notes += edited
     if failed_cell.remark:
         explanation.answer.notes.append(failed_cell.remark)
     return explanation
+
+
+def _edited_since_loaded() -> list[str]:
+    """Return a sentence for each file from which a replay would import other code than this kernel has run."""
+    if "torch" not in sys.modules:
+        return []
+    from workbench.capture.program.edited_files import outdated_modules
+
+    return [
+        f"{printable(Path(file).name)} has changed since this kernel loaded it. "
+        "The replay ran its new code, and not the code that failed."
+        for file in outdated_modules()
+    ]
 
 
 def _deliver_without_replay(shell: Any, request: Request, failure: CellFailure, outputs: Outputs) -> None:
     if failure.explanation is not None:
         deliver(shell, request, failure.explanation, outputs)
     elif failure.kind:
-        deliver(shell, request._replace(tries_repair=False), _inspected(shell, failure), outputs)
+        explanation = _inspected(shell, failure)
+        if request.replays:
+            explanation.answer.summary = "This is read from what the failure has left in memory, and not from a replay."
+        deliver(shell, request._replace(tries_repair=False), explanation, outputs)
         needs_a_recording = request.tries_repair or request.options != Options()
         if needs_a_recording and not request.replays:
             print("--nan, --watch, --values and --try need a recording. Add --replay to use them.", file=sys.stderr)

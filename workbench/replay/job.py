@@ -50,6 +50,8 @@ class Job(Struct):
     """Whether `argv` begins with the name of a module, as after `python -m`."""
     folder: str | None = None
     """The current folder when the program began."""
+    began_at: float | None = None
+    """When the user's own process began, in seconds since 1970."""
     files: dict[str, str] = {}
     """Texts to run in place of what is on disk, by path."""
     recorded_cells: list[int] = []

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
 from msgspec import structs
 
 from workbench.findings.words import listed, printable
@@ -69,7 +70,12 @@ def propose(origin: Origin, job: Job, options: ReplayOptions, required: Collecti
     """Return a proposal to run the origin as the job says. `required` are cells to replay even if they seem unneeded."""
     limits = dict.fromkeys(origin.failed, _MOST_BACKWARDS_OF_A_FAILED_CELL)
     job = structs.replace(
-        job, argv=list(origin.argv), is_module=origin.is_module, folder=origin.folder, backward_limits=limits
+        job,
+        argv=list(origin.argv),
+        is_module=origin.is_module,
+        folder=origin.folder,
+        backward_limits=limits,
+        began_at=psutil.Process().create_time(),
     )
     jobs = [job]
     if origin.cells:

@@ -8,17 +8,21 @@ compiled again, and the two functions are compared step by step. If they do the 
 import dis
 import functools
 import importlib.machinery
+import inspect
+import sys
 import warnings
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import psutil
 
 from workbench.capture import compat
 from workbench.capture.program.bytecode import Positions
+from workbench.capture.program.libraries import is_installed, is_internal
 from workbench.capture.program.sources import read_source, texts_seen
 from workbench.trace.records import Source
 from workbench.trace.trace import Notes
@@ -37,17 +41,27 @@ class InFile(NamedTuple):
 
 def find_in_file(frame: FrameType, source: Source) -> InFile:
     """Return the text that a frame runs: the file's present one if it has that code, or else one that was read before."""
-    if not _may_be_outdated(frame):
-        return InFile(source)
     code = frame.f_code
-    meaning = _meaning_of(code)
+    if not _may_be_outdated(code, frame.f_globals):
+        return InFile(source)
     for text in reversed(texts_seen(source.name)):
-        namesakes = [other for other in _functions_in(text).get(code.co_name, []) if _has_the_name_of(other, code)]
-        twins = [other for other in namesakes if _meaning_of(other) == meaning]
-        if len({twin.co_qualname for twin in twins}) == 1:
-            nearest = min(twins, key=lambda twin: abs(twin.co_firstlineno - code.co_firstlineno))
-            return InFile(text, _positions_from(nearest, code))
+        if twin := _twin_in(text, code):
+            return InFile(text, _positions_from(twin, code))
     return InFile(Source(source.name))
+
+
+def outdated_modules() -> list[str]:
+    """Return the files of the user's imported modules that no longer have the functions which this process has loaded."""
+    files = set()
+    for module in list(sys.modules.values()):
+        namespace = vars(module) if type(module) is ModuleType else {}
+        file = namespace.get("__file__")
+        if not isinstance(file, str) or is_installed(file) or is_internal(file):
+            continue
+        own_code = [code for code in _code_in(namespace) if code.co_filename == file]
+        if any(_may_be_outdated(code, namespace) and not _twin_in(read_source(file), code) for code in own_code):
+            files.add(file)
+    return sorted(files)
 
 
 def changed_files(notes: Notes) -> list[str]:
@@ -57,20 +71,41 @@ def changed_files(notes: Notes) -> list[str]:
     return sorted({source.name for source in files if source != read_source(source.name)})
 
 
-def _may_be_outdated(frame: FrameType) -> bool:
+def _code_in(namespace: Mapping[str, Any]) -> list[CodeType]:
+    """Return the code of a module's functions, and of the methods of its classes."""
+    values = list(namespace.values())
+    methods = [member for value in values if issubclass(type(value), type) for member in vars(value).values()]
+    return [inspect.unwrap(each).__code__ for each in (*values, *methods) if _is_plain_function(each)]
+
+
+def _is_plain_function(value: object) -> bool:
+    return type(value) is FunctionType and type(inspect.unwrap(value)) is FunctionType
+
+
+def _twin_in(text: Source, code: CodeType) -> CodeType | None:
+    """Return the function in a text that has this one's name and does the same, if it is clear which that is."""
+    meaning = _meaning_of(code)
+    namesakes = [other for other in _functions_in(text).get(code.co_name, []) if _has_the_name_of(other, code)]
+    twins = [other for other in namesakes if _meaning_of(other) == meaning]
+    if len({twin.co_qualname for twin in twins}) != 1:
+        return None
+    return min(twins, key=lambda twin: abs(twin.co_firstlineno - code.co_firstlineno))
+
+
+def _may_be_outdated(code: CodeType, namespace: Mapping[str, Any]) -> bool:
     """Code that pytest, a type checker or `torch.compile` has rewritten differs from its file anyway, and is not judged."""
-    loader = frame.f_globals.get("__loader__")
+    loader = namespace.get("__loader__")
     if loader is not None and type(loader) is not importlib.machinery.SourceFileLoader:
         return False
     try:
-        status = Path(frame.f_code.co_filename).stat()
+        status = Path(code.co_filename).stat()
     except (OSError, ValueError):
         return False
     changed_at = max(
         status.st_mtime, status.st_ctime
     )  # a copy can keep the first, and Windows does not move the second
     is_new = changed_at >= psutil.Process().create_time()
-    return is_new and not compat.is_rewritten_by_compiler(frame.f_code)
+    return is_new and not compat.is_rewritten_by_compiler(code)
 
 
 @functools.lru_cache(maxsize=32)

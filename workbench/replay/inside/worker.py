@@ -18,7 +18,7 @@ from workbench.capture.recorder import Recorder
 from workbench.hosts import script
 from workbench.hosts.cells import Cells, find_magic
 from workbench.options import Options
-from workbench.replay.inside import colab
+from workbench.replay.inside import colab, folders
 from workbench.replay.inside.engine import Engine
 from workbench.replay.inside.forks import serve
 from workbench.replay.inside.supervisor import Supervisor
@@ -38,6 +38,8 @@ def _run_job(folder: Path, setup: Setup, job: Job) -> NoReturn:
     if job.folder is not None and Path(job.folder).is_dir():
         os.chdir(job.folder)
     setup.confine_job(folder)
+    if job.began_at is not None:
+        folders.tolerate_those_made_since(job.began_at)
     _use_in_place_of_files(job.files)
     # Every replay starts from the same random state, so that their gradients can be compared.
     random.seed(0)
