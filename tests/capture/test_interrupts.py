@@ -78,8 +78,13 @@ def test_freeing_what_was_recorded_runs_no_python_function():
             deep = deep.tanh()
     gc.collect()
     begun = set()
+
+    def note(frame, event, argument):
+        if "_dynamo" not in frame.f_code.co_filename:  # once it has compiled, it has a callback on every module
+            begun.add((event, frame.f_code.co_name))
+
     callbacks, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis has one
-    sys.setprofile(lambda frame, event, argument: begun.add((event, frame.f_code.co_name)))
+    sys.setprofile(note)
     try:
         del model, deep, recording
         gc.collect()
