@@ -6,6 +6,7 @@ import sys
 import pytest
 from support.cases import read_case
 from support.commands import python
+from support.sandboxes import require_namespaces
 from support.shell import run_cells
 
 import workbench
@@ -181,6 +182,7 @@ def test_a_later_finding_is_compared_at_its_own_backward():
 
 
 def test_a_folder_that_the_users_run_has_made_can_be_made_again(tmp_path, monkeypatch):
+    require_namespaces()
     monkeypatch.chdir(tmp_path)
     making = "os.makedirs('runs/first')\ntry:\n    os.mkdir('runs/first')\nexcept FileExistsError:\n    shift = 1"
     assert run_cells([f"{SETUP}\n{making}", FAULT.format("y += shift")]).reports[0].try_repair().verdict == "repaired"

@@ -226,3 +226,12 @@ def test_a_tmpdir_that_no_longer_exists_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "finished" / "job"))
     with sandbox_of("redirects alone", tmp_path) as sandbox:
         assert replay_script(sandbox, tmp_path / "train.py", "import tempfile\ntempfile.mkdtemp()").error is None
+
+
+@pytest.mark.usefixtures("warm_sandbox")
+def test_the_error_of_a_request_is_told_without_its_address(tracker):
+    require_namespaces()
+    request = f"import requests\nshift = requests.get('http://127.0.0.1:{tracker.port}/?key=sk-1234').status_code"
+    said = str(run_cells([SETUP, request, FAULT.format("y += shift")]).reports[0].try_repair())
+    assert "In[2] failed in the replay with ConnectionError" in said
+    assert ("--allow-network" in said, "sk-1234" in said) == (True, False)

@@ -85,9 +85,9 @@ class FailedCell:
                     run = replay_in(sandbox, job, started + timeout, Event(), note_progress)
                 except TimedOut:
                     said = f"The replay was ended after {timeout:g} seconds ({self.progress.place}). --timeout gives it longer."
-                    raise NotRepeated(
-                        f"{said}\n{TRIED_THE_NETWORK}" if has_tried_the_network(sandbox) else said
-                    ) from None
+                    if has_tried_the_network(sandbox):
+                        said += f"\n{TRIED_THE_NETWORK}"
+                    raise NotRepeated(said) from None
                 if self._first_run_passed is None:
                     self._first_run_passed = run.error is None
                 if self._fails_alike(run):

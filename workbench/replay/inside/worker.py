@@ -4,6 +4,7 @@ import importlib.machinery
 import linecache
 import os
 import random
+import re
 import subprocess
 import sys
 import traceback
@@ -24,10 +25,13 @@ from workbench.replay.inside.forks import serve
 from workbench.replay.inside.supervisor import Supervisor
 from workbench.replay.job import CellError, Job
 from workbench.replay.magics import without_skipped_magics
+from workbench.replay.sandbox.confinement import Harm
 from workbench.replay.sandbox.setup import Setup
 from workbench.trace.records import Source
 
 _LONGEST_ERROR = 500
+_ADDRESS = re.compile(r"://|\burl\b", re.IGNORECASE)
+"""The error of a request quotes its address, which often has a key in it."""
 
 
 def main(folder: Path, setup: Setup) -> NoReturn:
@@ -38,7 +42,7 @@ def _run_job(folder: Path, setup: Setup, job: Job) -> NoReturn:
     if job.folder is not None and Path(job.folder).is_dir():
         os.chdir(job.folder)
     setup.confine_job(folder)
-    if job.began_at is not None:
+    if job.began_at is not None and Harm.FILES not in setup.confinement.unprevented:
         folders.tolerate_those_made_since(job.began_at)
     _use_in_place_of_files(job.files)
     # Every replay starts from the same random state, so that their gradients can be compared.
@@ -127,4 +131,6 @@ def _describe(error: BaseException | None) -> str | None:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return None
     first_line = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
+    if _ADDRESS.search(first_line):
+        return type(error).__name__
     return first_line[:_LONGEST_ERROR].encode(errors="backslashreplace").decode()
