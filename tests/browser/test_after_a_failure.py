@@ -37,6 +37,7 @@ def explain_and_repair(notebook):
     expect(notebook.output(repaired)).to_have_text("steps done: 3")
 
 
+@pytest.mark.exhaustive
 def test_an_unwatched_failure_ends_in_a_cell_that_runs(open_notebook):
     notebook = open_notebook(CELLS, is_loaded=False)
     explain_and_repair(notebook)

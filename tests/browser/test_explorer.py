@@ -129,6 +129,7 @@ def test_an_imported_file_is_edited_only_after_its_diff_was_shown(open_notebook,
     assert model.read_bytes() == text.replace(b"y += 1", b"y = y + 1")
 
 
+@pytest.mark.exhaustive
 def test_names_stay_text_and_the_answer_outlives_the_kernel(open_notebook):
     notebook = open_notebook(NASTY_CELLS, own_page=True).run_all()
     page = notebook.page

@@ -136,6 +136,7 @@ def test_an_edit_of_the_indentation_alone_is_noticed(project):
 @pytest.mark.parametrize(
     ("new_line", "outcome"), [("y *= 77", "y was changed by *="), ("y = y + 1", "not from a replay")]
 )
+@pytest.mark.exhaustive
 def test_a_replay_says_that_it_ran_a_file_that_was_edited_after_the_failure(project, capsys, new_line, outcome):
     project.run(CALL)
     project.edit(TEXT.replace("y += 1", new_line))

@@ -208,6 +208,7 @@ def test_a_recording_within_another_has_its_own_report():
     assert "2 backwards" in str(outer.report)
 
 
+@pytest.mark.exhaustive
 def test_the_transformers_trainer_on_a_pretrained_model(tmp_path):
     transformers = pytest.importorskip("transformers")
 

@@ -28,7 +28,7 @@ LESSONS = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(NAMES, quick=["1-tour", "3-lstm-hidden-state"]))
+@pytest.mark.parametrize("name", sweep(NAMES, quick=["1-tour"]))
 def test_a_tutorial_teaches_its_lesson_as_stored_and_when_run(name, tmp_path):
     notebook = read_tutorial(name)
     for text in (text_of(notebook), run_tutorial(notebook, tmp_path)):

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from support.commands import python, workbench
-from support.sweeps import sweep
 
 import workbench as api
 
@@ -86,7 +85,8 @@ def test_a_broadcast_that_changes_what_backward_reads_is_explained_and_repaired(
     repair_and_run_again(torchrun, tmp_path, finding, "frozen")
 
 
-@pytest.mark.parametrize("kind", sweep(["ddp", "fsdp"], quick=["ddp"]))
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.exhaustive
 def test_a_healthy_run_is_unchanged(torchrun, tmp_path, kind):
     plain, watched = torchrun("train.py", kind), torchrun(*WATCHED, "train.py", kind)
     assert (plain.returncode, watched.returncode, watched.stdout.split()[-1]) == (0, 0, plain.stdout.split()[-1])

@@ -87,6 +87,7 @@ def test_a_report_prints_in_cp1252(monkeypatch):
     assert output.buffer.getvalue().startswith(rb"\u03c0 was changed")
 
 
+@pytest.mark.exhaustive
 def test_the_plugin_works_under_an_old_pluggy(tmp_path):
     old = ["pytest==7.4.4", "pluggy==1.0.0"]
     python(tmp_path, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", "old", *old, check=True)

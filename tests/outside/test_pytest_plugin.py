@@ -51,6 +51,7 @@ def test_a_silent_finding_can_fail_a_test(run):
     assert "old values. PyTorch did not notice" in said
 
 
+@pytest.mark.exhaustive
 def test_a_test_that_could_not_be_checked_passes_with_a_warning(run, tmp_path):
     (tmp_path / "conftest.py").write_text("import workbench.explanation\nworkbench.explanation.explain = None")
     said = run("--fail-on-silent-autograd", "-W", "error::pytest.PytestWarning", "-k", "silent", is_warm=False)

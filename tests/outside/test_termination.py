@@ -82,6 +82,7 @@ while True: time.sleep(0.1)
     assert kinds_in_trace(tmp_path) == ["silent"]
 
 
+@pytest.mark.exhaustive
 def test_a_program_that_is_stuck_in_native_code_still_ends(tmp_path):
     stuck = "ctypes.CDLL(None).system(b'echo ready; read line < pipe')"
     with ready_job(tmp_path, f"os.mkfifo('pipe')\n{stuck}") as job, (tmp_path / "pipe").open("w"):

@@ -52,6 +52,7 @@ def test_asking_for_a_repair_that_is_not_there():
         run_cells([SETUP, FAULT.format("y += 1")]).reports[0].try_repair(repair=9)
 
 
+@pytest.mark.exhaustive
 def test_a_repair_in_an_imported_file_is_tried_without_touching_the_file(tmp_path):
     model = "def forward(w):\n    y = w.exp()\n    y += 1\n    return y\n"
     folder = tmp_path / ODD_NAME

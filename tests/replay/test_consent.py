@@ -120,6 +120,7 @@ def test_the_button_says_when_a_replay_is_unconfined_and_keeps_to_the_time_limit
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a replay may outlive its owner")
+@pytest.mark.exhaustive
 def test_a_replay_ends_when_the_process_that_asked_for_it_is_killed(tmp_path):
     waits_in_a_replay = (
         "import os, time\nif 'AUTOGRAD_WORKBENCH_REPLAY' in os.environ:\n    os.system('setsid sleep 100')"

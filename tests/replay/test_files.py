@@ -139,6 +139,7 @@ def test_child_processes_and_native_code_change_copies_or_are_refused(folder, ki
     assert state_of(folder) == before
 
 
+@pytest.mark.exhaustive
 def test_a_file_too_large_for_the_redirects_to_copy_is_refused(folder):
     with (folder / "huge").open("wb") as huge:
         huge.truncate(2 << 30)
@@ -166,6 +167,7 @@ assert torch.load("best.pt").equal(y) and os.listdir("data") == ["mounted"]
 """
 
 
+@pytest.mark.exhaustive
 def test_an_ordinary_user_can_save_beside_a_mount_and_move_a_file_in_from_elsewhere(folder):
     """No overlay can do either. `unshare` mounts a folder, as Colab does with Drive, and then gives up root's rights."""
     require_namespaces()
@@ -179,6 +181,7 @@ def test_an_ordinary_user_can_save_beside_a_mount_and_move_a_file_in_from_elsewh
     assert state_of(folder) == before
 
 
+@pytest.mark.exhaustive
 def test_clearing_up_follows_no_link_out_of_the_sandbox(folder):
     program = "import os\nos.mkdir('locked')\nos.symlink(os.path.abspath('data'), 'locked/link')\nos.chmod('locked', 0)"
     before = state_of(folder)

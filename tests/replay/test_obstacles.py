@@ -222,6 +222,7 @@ def test_a_line_that_installs_is_left_out_in_any_form(line):
     assert (ast.unparse(last), last.lineno) == ("import torch", line.count("\n") + 2)
 
 
+@pytest.mark.exhaustive
 def test_a_tmpdir_that_no_longer_exists_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "finished" / "job"))
     with sandbox_of("redirects alone", tmp_path) as sandbox:
