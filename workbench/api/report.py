@@ -82,7 +82,8 @@ class Report:
         """Replay the program in new processes, as it is and repaired, and compare their gradients.
 
         Unless a repair is named, the first is tried, and if that fails the others, until one holds. What will be replayed
-        is printed first. A replay cannot change your files, end your processes or reach the network.
+        is printed first. A confined replay cannot change your files, end your processes or reach the network. Where this
+        system cannot confine one, you are asked.
 
         allow_network:     let the replay use the network. Each of the program's requests is then made again.
         allow_unconfined:  go ahead without asking on a system that cannot confine a replay.

@@ -57,7 +57,7 @@ class Watcher:
         """`outside` is the code that calls the watched code. In a notebook, the cells are the origin."""
         shell = running_shell()
         cells = Cells(shell) if shell else None
-        self._origin = Origin.of_cells(cells.history(), cells.failed()) if cells else origin
+        self._origin = Origin.of_cells(cells) if cells else origin
         self.failure = ""
         self._put_off = partial(self._begin, outside, namespace, cells)
         try:

@@ -41,9 +41,10 @@ def _earlier_classes(context: Context) -> list[str]:
     ran = {(frame.source, frame.function.partition(".")[0]) for frame in frames if frame.user and "." in frame.function}
     said = []
     for source, name in sorted(ran):
-        code = context.program.code(source)
-        definition = _class_in(code, name)
-        if not code.is_cell or definition is None:
+        if notes.sources[source].cell is None:
+            continue
+        definition = _class_in(context.program.code(source), name)
+        if definition is None:
             continue
         newest = next(other for other in context.program.codes() if other.is_cell and _class_in(other, name))
         if ast.dump(_class_in(newest, name) or definition) == ast.dump(definition):

@@ -64,8 +64,7 @@ def _obstacle(failure: CellFailure, request: Request) -> str:
 
 def _replayed(shell: Any, request: Request, failure: CellFailure, outputs: Outputs) -> Explanation | None:
     """Return the explanation from a replay, or else say why there is none."""
-    cells = Cells(shell, last=failure.cell)
-    origin = Origin.of_cells(cells.history(), cells.failed())
+    origin = Origin.of_cells(Cells(shell, last=failure.cell))
     assert origin is not None
     failed_cell = FailedCell(origin, failure.error, request.options, request.replay_options)
     outputs.reserve(lambda: str(failed_cell.progress))

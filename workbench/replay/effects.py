@@ -128,8 +128,8 @@ class _Namespace:
         return set()
 
     def _objects(self, names: set[str]) -> set[str]:
-        built_in = vars(builtins).keys() - self._made_from.keys()
-        return closure(names, self._made_from) - self._constants - built_in
+        objects = closure(names, self._made_from) - self._constants
+        return {name for name in objects if name in self._made_from or name not in vars(builtins)}
 
 
 def _is_global_setting(node: ast.AST) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.hosts.cells import running_shell
+from workbench.hosts.cells import Cells, running_shell
 from workbench.replay.bindings import bound_by_cells
 from workbench.trace.records import Source
 from workbench.trace.trace import Trace
@@ -23,12 +23,13 @@ class Origin(NamedTuple):
     """The names that each cell was seen to assign."""
 
     @classmethod
-    def of_cells(cls, cells: Sequence[Source], failed: set[int]) -> "Origin | None":
-        if not cells:
+    def of_cells(cls, cells: Cells) -> "Origin | None":
+        history = cells.history()
+        if not history:
             return None
         shell = running_shell()
         folder = getattr(shell, "starting_dir", None)
-        return cls(cells, frozenset(failed), folder=folder, seen_bound=bound_by_cells(shell))
+        return cls(history, frozenset(cells.failed()), folder=folder, seen_bound=bound_by_cells(shell))
 
     def add_cells_to(self, trace: Trace) -> None:
         """Add the cells that a trace lacks. A repair may have to edit one of which nothing was recorded."""

@@ -101,9 +101,8 @@ def _may_be_outdated(code: CodeType, namespace: Mapping[str, Any]) -> bool:
         status = Path(code.co_filename).stat()
     except (OSError, ValueError):
         return False
-    changed_at = max(
-        status.st_mtime, status.st_ctime
-    )  # a copy can keep the first, and Windows does not move the second
+    # A copy can keep the first of these times, and Windows does not move the second.
+    changed_at = max(status.st_mtime, status.st_ctime)
     is_new = changed_at >= psutil.Process().create_time()
     return is_new and not compat.is_rewritten_by_compiler(code)
 

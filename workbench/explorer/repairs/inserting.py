@@ -13,7 +13,6 @@ from workbench.replay.origin import Origin
 from workbench.trace.records import Source
 
 _SECONDS_OF_A_DOUBLE_CLICK = 1.0
-_BY_HAND = "Make the edit shown above by hand."
 
 
 class Inserting:
@@ -60,13 +59,12 @@ class Inserting:
         elif how == "copied":
             outcome = f"This front end does not let a widget add a cell, so the repaired {names} is on your clipboard."
         else:
-            outcome = f"This front end does not let a widget add a cell. {_BY_HAND}"
+            outcome = "This front end does not let a widget add a cell. Make the edit shown above by hand."
         self._panel.say("\n".join([outcome, *self._remarks]))
 
     def _present_notebook(self) -> Notebook:
         """Return the notebook with the cells that have run since the check, which may have replaced earlier ones."""
-        cells = Cells(running_shell())
-        present = Origin.of_cells(cells.history(), cells.failed())
+        present = Origin.of_cells(Cells(running_shell()))
         assert present is not None
         assert self._explanation.origin is not None
         return Notebook(present, checked=self._explanation.origin.cells[-1])

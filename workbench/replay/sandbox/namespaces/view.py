@@ -71,7 +71,7 @@ class _View:
             self._bind_read_only(folder / "sys")
         elif folder in _SYSTEM_FOLDERS:
             self._bind_read_only(folder)
-        elif any(folder in mount.parents for mount in self._mounts):
+        elif self._has_a_mount_below(folder):
             self._build_again(folder)
         else:
             try:
@@ -93,6 +93,9 @@ class _View:
         linux.mount(folder, self._place_of(folder), flags=Mount.BIND)
         linux.mount("tmpfs", self._place_of(folder / LAYERS), "tmpfs", Mount.READ_ONLY)
 
+    def _has_a_mount_below(self, folder: Path) -> bool:
+        return any(folder in mount.parents for mount in self._mounts)
+
     def _build_again(self, folder: Path) -> None:
         for name in self._names_in(folder):
             with contextlib.suppress(OSError):  # it has just been deleted, or is not the user's to see
@@ -108,7 +111,7 @@ class _View:
         return names
 
     def _show_entry(self, path: Path) -> None:
-        if self._mounts.get(path) == "autofs" and not any(path in mount.parents for mount in self._mounts):
+        if self._mounts.get(path) == "autofs" and not self._has_a_mount_below(path):
             return  # nothing is mounted there now, and from within a namespace nothing can be
         place = self._place_of(path)
         mode = path.lstat().st_mode
