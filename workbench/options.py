@@ -24,6 +24,7 @@ class Options:
     nan: bool = False
     watch: tuple[str, ...] = ()
     values: bool = False
+    all: bool = False
 
     def __post_init__(self) -> None:
         """Watching must change nothing, so an expression may look things up but not call or compute."""
@@ -39,6 +40,9 @@ class Options:
 
     @staticmethod
     def add_to(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--all", action="store_true", help="watch every call in every iteration, also in a long run"
+        )
         parser.add_argument("--nan", action="store_true", help="watch every node for NaN and infinity from the start")
         parser.add_argument(
             "--watch", action="append", default=[], metavar="EXPR", help="also plot this tensor's drift"
@@ -54,7 +58,7 @@ class Options:
 
     @classmethod
     def of(cls, arguments: argparse.Namespace) -> "Options":
-        return cls(arguments.nan, tuple(arguments.watch), arguments.values)
+        return cls(arguments.nan, tuple(arguments.watch), arguments.values, arguments.all)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from workbench.capture.checks.formulas import readers
+from workbench.capture.live.formulas import readers
 from workbench.capture.live.saves import saves_of
 
 CALLS = {

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -43,6 +44,12 @@ class Run:
     @cached_property
     def training(self) -> Training:
         return Training(self.trace)
+
+    def was_at_rest(self, time: int) -> bool:
+        """Return whether the recorder was resting at this time, so that a node's site is that of an earlier iteration."""
+        rests = self.notes.rests
+        following = bisect_right(rests, time, key=lambda rest: rest.start)
+        return following > 0 and time < rests[following - 1].end
 
     def weight_names(self, weights: Iterable[int]) -> list[str]:
         """Return the names of those weights that have one, each once."""

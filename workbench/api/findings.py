@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workbench.analysis.counters import IterationName
 from workbench.analysis.events import Event
 from workbench.analysis.run import Run
 from workbench.explanation import Explanation
@@ -21,6 +22,7 @@ class SourceLine:
     line: int
     code: str
     iteration: int | None
+    counters: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,14 +99,15 @@ def _site_of(run: Run, event: Event | None) -> SourceLine | None:
     if event is None or not event.was_seen:
         return None
     line = run.trace.line_at(event.site)
-    return _site(run, CitedLine(*line, event.time)) if line else None
+    return _site(run, CitedLine(*line, event.time), event.site) if line else None
 
 
-def _site(run: Run, cited: CitedLine) -> SourceLine:
+def _site(run: Run, cited: CitedLine, site: int | None = None) -> SourceLine:
     source = run.notes.sources[cited.source]
     file = source.name if source.cell is None else None
     code = run.trace.code(cited.source, cited.line).strip()
-    return SourceLine(source.cell, file, cited.line, code, run.iterations.number_at(cited.time))
+    name = run.iterations.name_at(cited.time, site) or IterationName()
+    return SourceLine(source.cell, file, cited.line, code, run.iterations.number_at(cited.time), name.counters)
 
 
 def _edit(run: Run, edit: edits.Edit) -> LineEdit:

@@ -14,7 +14,9 @@ from workbench.report.text import card_as_text
 _CARDS_IN_NOTE = 3
 
 
-def record(*, nan: bool = False, watch: str | Iterable[str] = (), values: bool = False) -> "Recording":
+def record(
+    *, nan: bool = False, watch: str | Iterable[str] = (), values: bool = False, all: bool = False
+) -> "Recording":
     """Watch the code in a `with` block. It runs as it would have; afterwards `recording.report` has the findings.
 
     If it raises one of autograd's errors, the explanation is also added to the exception as a note.
@@ -22,8 +24,9 @@ def record(*, nan: bool = False, watch: str | Iterable[str] = (), values: bool =
     nan:    watch every node for NaN and infinity from the start, which is slow. By default only the leaves are checked.
     watch:  expressions such as "model.hidden" whose versions the explorer should plot.
     values: also measure how far weights and watched tensors move. This copies them once, and synchronises.
+    all:    watch every call in every iteration. By default a loop that has settled is checked at its backwards and steps.
     """
-    return Recording(Options(nan, (watch,) if isinstance(watch, str) else tuple(watch), values))
+    return Recording(Options(nan, (watch,) if isinstance(watch, str) else tuple(watch), values, all))
 
 
 class Recording:

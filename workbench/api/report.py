@@ -16,6 +16,7 @@ from workbench.errors import WorkbenchError
 from workbench.explanation import Explanation
 from workbench.explorer.outputs import Outputs
 from workbench.files import write_atomically
+from workbench.findings.coverage import coverage_of
 from workbench.findings.words import plain
 from workbench.hosts.cells import running_shell
 from workbench.options import ReplayOptions
@@ -48,11 +49,12 @@ class Report:
         return str(self)
 
     def to_json(self, path: StrPath) -> None:
-        """Write the findings, the modules, the summary, the notes, and any errors of the workbench's own."""
+        """Write the findings, the modules, the summary, the coverage, the notes, and any errors of the workbench's own."""
         content = {
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "modules": modules_of(self._explanation.run),
             "summary": self._answer.summary,
+            "coverage": [dataclasses.asdict(each) for each in coverage_of(self._explanation.run)],
             "notes": [plain(note) for note in self._answer.notes],
             "errors": self._answer.errors,
         }

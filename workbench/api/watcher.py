@@ -23,8 +23,8 @@ from workbench.options import Options
 from workbench.replay.origin import Origin
 
 if TYPE_CHECKING:
+    from workbench.capture.probes.waypoints import Listener
     from workbench.capture.recorder import JoinPoint, Recorder
-    from workbench.capture.waypoints import Listener
 
 
 def require_torch() -> None:
@@ -78,10 +78,8 @@ class Watcher:
             if Recorder.running is None:
                 recorder = earlier if earlier and earlier.reusable else Recorder()
                 self._installed = recorder
-                recorder.start(self._options, outside, namespace, cells.find if cells else None)
+                recorder.start(self._options, outside, namespace, cells.find if cells else None, self._listener)
                 self.recorder = recorder
-                if self._listener is not None:
-                    recorder.tell(self._listener)
             elif Recorder.running.on_recorded_thread():
                 self.recorder, self._position = Recorder.running, Recorder.running.join(self._options)
             else:

@@ -1,6 +1,7 @@
 """The private parts of PyTorch that the recorder leans on. docs/limits.md names the versions they were checked on."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import sys
@@ -25,6 +26,7 @@ Node = Any
 _C: Any = torch._C
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 if not hasattr(_C._autograd.SavedTensor, "data"):
     raise ImportError(f"torch {torch.__version__} cannot show a saved tensor without unpacking it")
@@ -37,6 +39,7 @@ _OPTIMIZER_MODULES = [
 AccumulateGrad: type = _C._functions.AccumulateGrad
 CopySlices: type = _C._functions.CopySlices
 CustomNode: type = _C._FunctionBase
+TensorBase: type = _C.TensorBase
 CheckpointFrame: type = _CheckpointFrame
 
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -46,6 +49,7 @@ is_jit_tracing: Callable[[], bool] = _C._is_tracing
 _is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 _is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
 modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+torch_function_is_off: Callable[[], bool] = _C._is_torch_function_all_disabled
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 """Hides our reading of a tensor's attributes from function modes and tensor subclasses."""
 
@@ -58,13 +62,11 @@ CUSTOM_FUNCTION = ("function.py", "apply")
 CHECKPOINT = ("checkpoint.py", "checkpoint")
 REENTRANT_CHECKPOINT = ("checkpoint.py", "forward")
 LOSS_SCALING = ("grad_scaler.py", "scale")
-SCALERS_STEP = ("grad_scaler.py", "_maybe_opt_step")
-"""Reads whether a gradient was not finite, and steps the optimizer if none was."""
 PARALLEL_APPLY: types.CodeType = torch.nn.parallel.parallel_apply.__code__
 MODULE_CALL = ("module.py", "_call_impl")
 MODULE_ENTRY: types.CodeType = torch.nn.Module._wrapped_call_impl.__code__
 """The code of `Module.__call__`, whose variables are `self`, `args` and `kwargs`."""
-NOTABLE_FUNCTIONS = {CUSTOM_FUNCTION, CHECKPOINT, REENTRANT_CHECKPOINT, LOSS_SCALING, SCALERS_STEP, MODULE_CALL}
+NOTABLE_FUNCTIONS = {CUSTOM_FUNCTION, CHECKPOINT, REENTRANT_CHECKPOINT, LOSS_SCALING, MODULE_CALL}
 """The functions of torch, by file and name, of which the recorder asks whether they are running."""
 OVERRIDES = {("sharded_grad_scaler.py", "scale"): LOSS_SCALING}
 """The functions of torch that take the place of one of those, without calling it."""
@@ -98,6 +100,17 @@ def isolated(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
                 _C._set_grad_enabled(was_enabled)
 
     return call
+
+
+def not_interrupted_on_entry(function: _Function) -> _Function:
+    """Keep Python from acting on a waiting interrupt as a function begins. It then does so at the function's first call.
+
+    A function's first instruction checks for one, unless its argument says that the function resumes after an `await`.
+    """
+    instructions = function.__code__.co_code
+    if instructions[0] == dis.opmap["RESUME"]:
+        function.__code__ = function.__code__.replace(co_code=bytes([instructions[0], 3]) + instructions[2:])
+    return function
 
 
 def storage_of(tensor: Tensor) -> int:

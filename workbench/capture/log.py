@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+import torch
 from torch import Tensor
 
 from workbench.capture import compat
@@ -17,6 +18,20 @@ from workbench.trace.tables import COLUMNS, DTYPES, NODE_TICK, TICK_BITS, Rows
 from workbench.trace.trace import Notes, Trace
 
 T = TypeVar("T", bound=Hashable)
+_LASTING_NOTES = [
+    "sources",
+    "frames",
+    "sites",
+    "loops",
+    "layouts",
+    "words",
+    "weights",
+    "modules",
+    "carriers",
+    "aliases",
+]
+_LASTING_NOTES += ["sharers", "derivatives_by_parameters"]
+"""The graphs that outlive a recording refer to these."""
 
 
 def row_packer(table: str) -> Callable[..., bytes]:
@@ -43,8 +58,11 @@ class Log:
         self._interned: dict[Any, int] = {}
         self._gaps: set[Gap] = set()
 
+    def on_recorded_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
     def nodes_made(self) -> int:
-        if threading.get_ident() == self.thread:
+        if self.on_recorded_thread():
             return compat.next_sequence_nr() + self.adopted_nodes
         return self.nodes_logged()
 
@@ -94,14 +112,15 @@ class Log:
             self._gaps.add(gap)
             self.notes.gaps.append(gap)
 
-    def forget_findings(self) -> None:
-        """Drop what an earlier recording has already reported."""
-        notes = self.notes
-        for records in (notes.conflicts, notes.refusals, notes.non_finite, notes.snapshots, notes.cuts, notes.gaps):
-            records.clear()
-        notes.optimizers.clear()
-        notes.rebuilt.clear()
-        notes.failure = None
+    def begin_recording(self) -> None:
+        """Drop what an earlier recording has already reported, and all that it has counted."""
+        lasting = {name: getattr(self.notes, name) for name in _LASTING_NOTES}
+        self.notes = Notes(
+            **lasting, start=self.now(), rests=self.notes.rests[-1:], torch_version=str(torch.__version__)
+        )
+        for weight in self.notes.weights:
+            weight.optimizer = weight.first_gradient = weight.last_gradient = 0
+            weight.has_gradient = False
         self._gaps.clear()
         self.needed_times.clear()
 

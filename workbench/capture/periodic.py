@@ -2,50 +2,42 @@
 
 from workbench.capture import compat, thinning
 from workbench.capture.live.tensors import Bookmark
-from workbench.capture.state import State
+from workbench.capture.parts import Part, Parts
 
 _NODES_BETWEEN_WALKS = 8_192
 
 
-class PeriodicTasks:
-    def __init__(self, state: State) -> None:
-        self._state = state
+class PeriodicTasks(Part):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._walked_tensors = Bookmark()
-        self._thin_at = 0
-        self._nodes_at_last_walk = 0
-        self._backwards_at_last_walk = 0
-        self._is_first_walk = True
-
-    def restart(self) -> None:
-        self._thin_at = max(thinning.THIN_AT, 2 * self._state.log.nbytes())
-        self._nodes_at_last_walk = self._state.nodes.end()
+        self._thin_at = max(thinning.THIN_AT, 2 * self._log.nbytes())
+        self._nodes_at_last_walk = self._graphs.nodes.end()
         self._backwards_at_last_walk = 0
         self._is_first_walk = True
 
     def run(self) -> None:
         """Do whichever of the tasks are due."""
-        state = self._state
-        state.live_tensors.drop_dead()
-        size = state.log.nbytes() + state.nodes.nbytes()
+        self._graphs.live_tensors.drop_dead()
+        size = self._log.nbytes() + self._graphs.nodes.nbytes()
         with compat.no_torch_function():
-            if state.nodes.end() - self._nodes_at_last_walk > _NODES_BETWEEN_WALKS:
+            if self._graphs.nodes.end() - self._nodes_at_last_walk > _NODES_BETWEEN_WALKS:
                 self._walk_new_graphs(size)
-            if size > self._thin_at and not state.enclosing_sites:
-                thinning.thin(state, ongoing=True)
+            if size > self._thin_at and not self._position.enclosing_sites:
+                thinning.thin(self._log, self._graphs, ongoing=True)
                 self._thin_at = 0
-                self._put_off_thinning(max(thinning.THIN_AT, 2 * state.log.nbytes()))
+                self._put_off_thinning(max(thinning.THIN_AT, 2 * self._log.nbytes()))
 
     def _walk_new_graphs(self, size: int) -> None:
         """Walk the graphs that no backward has walked, so that they are safe to free too: see `deep_graphs`."""
-        state = self._state
-        roots = state.live_tensors.roots(since=self._walked_tensors)
-        walk = state.nodes.walk(roots, revisit=False, with_saves=self._is_first_walk)
-        new_nodes = state.nodes.end() - self._nodes_at_last_walk
-        backwards = state.log.notes.backward_count
+        roots = self._graphs.live_tensors.roots(since=self._walked_tensors)
+        walk = self._graphs.nodes.walk(roots, revisit=False, with_saves=self._is_first_walk)
+        new_nodes = self._graphs.nodes.end() - self._nodes_at_last_walk
+        backwards = self._log.notes.backward_count
         if backwards == self._backwards_at_last_walk and 2 * len(walk.ids) > new_nodes:
             # These nodes went into one growing graph, of which thinning could drop nothing.
             self._put_off_thinning(size + thinning.THIN_AT)
-        self._nodes_at_last_walk = state.nodes.end()
+        self._nodes_at_last_walk = self._graphs.nodes.end()
         self._backwards_at_last_walk = backwards
         self._is_first_walk = False
 

@@ -14,7 +14,7 @@ from workbench.capture import compat
 from workbench.capture.compat import AccumulateGrad
 from workbench.capture.live.saves import saves_of
 from workbench.capture.log import Log
-from workbench.capture.state import State
+from workbench.capture.parts import Graphs
 from workbench.trace.records import Gap
 from workbench.trace.tables import NEVER, NONE, Ints, Rows
 
@@ -72,31 +72,30 @@ class _Segments:
         return self.starts[1:][self.keep[:-1]]
 
 
-def thin(state: State, ongoing: bool) -> None:
+def thin(log: Log, graphs: Graphs, ongoing: bool) -> None:
     """Drop the detail that nothing needs. Between two recordings, when not `ongoing`, only live graphs keep theirs."""
-    log = state.log
-    live = _live_graphs(state)
-    tables = {name: state.nodes.table() if name == "nodes" else log.table(name) for name in log.rows}
+    live = _live_graphs(log, graphs)
+    tables = {name: graphs.nodes.table() if name == "nodes" else log.table(name) for name in log.rows}
     if not ongoing and not live.nodes:
         for name, rows in tables.items():
             log.replace(name, rows[:0])
-        state.nodes.rebase(tables["nodes"][:0], live.nodes)
+        graphs.nodes.rebase(tables["nodes"][:0], live.nodes)
         return
     tables = _thinned(log, tables, live, ongoing)
     nodes = tables.pop("nodes")
     for name, rows in tables.items():
         log.replace(name, rows[np.argsort(rows["time"], kind="stable")])
-    state.nodes.rebase(nodes, live.nodes)
+    graphs.nodes.rebase(nodes, live.nodes)
 
 
-def _live_graphs(state: State) -> _LiveGraphs:
-    ids = state.nodes.walk(state.live_tensors.roots(), revisit=True).ids
+def _live_graphs(log: Log, graphs: Graphs) -> _LiveGraphs:
+    ids = graphs.nodes.walk(graphs.live_tensors.roots(), revisit=True).ids
     alive = set(ids.values())
-    state.hidden.forget(state.hidden.by_node.keys() - alive)
-    storages = {save.storage for saves in state.hidden.by_node.values() for save in saves}
-    storages.update(conflict.storage for conflict in state.log.notes.conflicts)
+    graphs.hidden.forget(graphs.hidden.by_node.keys() - alive)
+    storages = {save.storage for saves in graphs.hidden.by_node.values() for save in saves}
+    storages.update(conflict.storage for conflict in log.notes.conflicts)
     for node, own_id in ids.items():
-        if type(node) is not AccumulateGrad and not state.nodes.freed_by(own_id):
+        if type(node) is not AccumulateGrad and not graphs.nodes.freed_by(own_id):
             storages.update(compat.storage_of(save.tensor) for save in saves_of(node))
     return _LiveGraphs(alive, storages)
 
@@ -119,7 +118,6 @@ def _thinned(log: Log, tables: Tables, live: _LiveGraphs, ongoing: bool) -> Tabl
     kept_backwards = tables["backwards"]["time"][kept["backwards"]]
     timeline_points = np.concatenate([kept_backwards, segments.kept_starts()])
     kept["turns"] |= _iterations_around(tables["turns"], timeline_points)
-    kept["counters"] |= np.isin(tables["counters"]["time"], timeline_points)
 
     iteration_starts = tables["turns"]["time"][kept["turns"]]
     bounds = np.unique(np.concatenate([iteration_starts, timeline_points, segments.kept_ends(), [0]]))
@@ -127,6 +125,9 @@ def _thinned(log: Log, tables: Tables, live: _LiveGraphs, ongoing: bool) -> Tabl
         _keep_measurements(tables, kept, bounds, timeline_points)
     runs = _runs_of_writes(log, tables["writes"][~kept["writes"]], live, bounds, ongoing)
     kept["turns"] |= _iterations_around(tables["turns"], np.concatenate([runs["time"], runs["last"]]))
+    rests = _as_array(time for rest in log.notes.rests if ongoing for time in (rest.start, rest.end))
+    kept["turns"] |= _iterations_around(tables["turns"], rests)
+    kept["counters"] |= np.isin(tables["counters"]["time"], tables["turns"]["time"][kept["turns"]])
 
     thinned = {name: rows[kept[name]] for name, rows in tables.items()}
     thinned["writes"] = np.concatenate([thinned["writes"], runs])

@@ -9,6 +9,8 @@ STAND_IN = "<recorded call>"
 """The name of the frames that `stacks.stand_in_for` makes."""
 
 _CAPTURE_FOLDER = str(Path(__file__).parent)
+WIRE_FILES = {str(Path(_CAPTURE_FOLDER, "hooks", name)) for name in ("wires.py", "tripwires.py")}
+"""Their frames are left out of every stack, so that a call has the same site at rest as when it is watched."""
 
 
 def hide_our_frames(error: BaseException | None) -> None:

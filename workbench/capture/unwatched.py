@@ -8,22 +8,21 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from workbench.capture import autograd_errors, compat, thinning
-from workbench.capture.checks.conflicts import BackwardGraph, Conflicts, backward_graph
 from workbench.capture.compat import AccumulateGrad, CopySlices, Node
-from workbench.capture.events.backward import node_of_root, nodes_of_inputs
-from workbench.capture.events.refusals import log_refusal
+from workbench.capture.detail.refusals import log_refusal
+from workbench.capture.live.backward_graph import BackwardGraph, nodes_of_outputs, walk_backward
 from workbench.capture.live.saves import has_hooks, is_freed
+from workbench.capture.parts import Parts
+from workbench.capture.probes.conflicts import ConflictProbe
 from workbench.capture.program.edited_files import changed_files
 from workbench.capture.program.libraries import library_lines
 from workbench.capture.program.names import Names, Scope, local_values
 from workbench.capture.program.scopes import Scopes
 from workbench.capture.program.sources import CellFinder, origin_of
 from workbench.capture.program.stacks import Location
-from workbench.capture.state import State
 from workbench.capture.tracebacks import entries_of
 from workbench.trace.records import Conflict, Gap
 from workbench.trace.tables import NEVER
@@ -41,36 +40,31 @@ def trace_of_failure(
     find_target: TargetFinder,
 ) -> Trace:
     """Return what can still be seen of one of autograd's errors, which may lie behind another error."""
-    state = State()
-    state.stacks.stop = outside
-    state.stacks.find_cell = find_cell
-    notes = state.log.notes
-    with compat.no_torch_function():
-        thinning.thin(state, ongoing=False)
-    notes.start = state.log.now()
+    parts = Parts.new().begin_recording(outside, namespace, find_cell)
+    notes = parts.log.notes
+    thinning.thin(parts.log, parts.graphs, ongoing=False)
 
     original = autograd_errors.autograd_error_behind(error)
     kind = autograd_errors.kind_of(original)
     entries = _whole_traceback(error, original)
-    location = state.stacks.locate_traceback(entries[0] if entries else None)
+    location = parts.position.stacks.locate_traceback(entries[0] if entries else None)
     if location is not None:
-        site = state.loops.site(location)
+        site = parts.position.loops.site(location)
         frames = [entry.tb_frame for entry in entries]
         scopes = Scopes.of_frames([namespace], [frame for frame in frames if origin_of(frame, find_cell).user])
         if kind == "refused":
-            _log_refused_write(state, entries, location, scopes, find_target)
+            _log_refused_write(parts, entries, location, scopes, find_target)
         else:
-            _log_failed_backward(state, kind, frames, site, scopes)
+            _log_failed_backward(parts, kind, frames, site, scopes)
         if kind != "refused" and not notes.conflicts:
-            state.log.gap(Gap("unexplained", kind, site))
+            parts.log.gap(Gap("unexplained", kind, site))
 
-    notes.end = state.log.now()
+    notes.end = parts.log.now()
     notes.outcome = "autograd_error"
-    notes.torch_version = str(torch.__version__)
     notes.unwatched = True
     notes.library_lines = library_lines(notes)
     notes.changed_files = changed_files(notes)
-    return state.log.freeze(state.nodes.table())
+    return parts.log.freeze(parts.graphs.nodes.table())
 
 
 def _whole_traceback(error: BaseException, original: BaseException | None) -> list[TracebackType]:
@@ -91,34 +85,33 @@ def _whole_traceback(error: BaseException, original: BaseException | None) -> li
 
 
 @compat.isolated
-def _log_failed_backward(state: State, kind: str, frames: list[FrameType], site: int, scopes: Scopes) -> None:
+def _log_failed_backward(parts: Parts, kind: str, frames: list[FrameType], site: int, scopes: Scopes) -> None:
     engine_frames = [frame for frame in frames if compat.enters_engine(frame)]
     arguments = compat.engine_arguments(local_values(engine_frames[-1])) if engine_frames else None
     if arguments is None:
         return
     outputs, _, retain_graph, create_graph, inputs = arguments[:5]
-    roots = [node for output in outputs if (node := node_of_root(output)) is not None]
+    roots = nodes_of_outputs(outputs)
     if not roots:
         return
     named_nodes = [compat.node_of(named.tensor) for named in scopes.names.tensors]
     # Nodes get their ids as they are met, from new to old. The list has to last until the walk has made them safe to free.
     nodes = _newest_first([*roots, *named_nodes])
     for node in nodes:
-        state.nodes.identify(node)
-    state.nodes.walk(nodes, revisit=False, with_saves=False)
+        parts.graphs.nodes.identify(node)
+    parts.graphs.nodes.walk(nodes, revisit=False, with_saves=False)
 
-    time = state.log.now()
-    walk = state.nodes.walk(roots, revisit=True)
-    graph = backward_graph(time, walk, nodes_of_inputs(inputs, walk.held_leaves) if inputs else None)
-    conflicts = _stale(state, graph, scopes) if kind == "stale" else _freed(graph)
+    time = parts.log.now()
+    graph = walk_backward(parts.graphs.nodes, time, roots, inputs, with_saves=True)
+    conflicts = _stale(parts, graph, scopes) if kind == "stale" else _freed(graph)
     for conflict in conflicts:
         conflict.failed_at = time
-    state.log.notes.conflicts += conflicts
-    state.name_weights(scopes)
-    state.snapshot_live_graphs(None, None, scopes)
+    parts.log.notes.conflicts += conflicts
+    parts.graphs.name(scopes)
+    parts.graphs.snapshot(scopes, is_last=True)
     flags = (bool(retain_graph), bool(create_graph), True)
-    state.log.rows["backwards"].extend((time, 0, site, walk.ids[roots[0]], NEVER, len(graph.runs), *flags))
-    state.log.notes.backward_count = 1
+    parts.log.rows["backwards"].extend((time, 0, site, graph.walk.ids[roots[0]], NEVER, len(graph.runs), *flags))
+    parts.log.notes.backward_count = 1
 
 
 def _newest_first(roots: Iterable[Node | None]) -> list[Node]:
@@ -133,10 +126,9 @@ def _newest_first(roots: Iterable[Node | None]) -> list[Node]:
     return sorted(found, key=lambda node: -node._sequence_nr())
 
 
-def _stale(state: State, graph: BackwardGraph, scopes: Scopes) -> list[Conflict]:
+def _stale(parts: Parts, graph: BackwardGraph, scopes: Scopes) -> list[Conflict]:
     """Return the saves that are out of date. The engine runs the newest node first, so that one raised, and leads."""
-    checker = Conflicts(state.log, state.nodes, state.weights, state.hidden, state.silent)
-    return sorted(checker.after_failure(graph, set(), scopes), key=lambda conflict: -conflict.node)
+    return sorted(ConflictProbe(parts).failed_on(graph, set(), scopes), key=lambda conflict: -conflict.node)
 
 
 def _freed(graph: BackwardGraph) -> list[Conflict]:
@@ -150,12 +142,12 @@ def _freed(graph: BackwardGraph) -> list[Conflict]:
 
 @compat.isolated
 def _log_refused_write(
-    state: State, entries: list[TracebackType], location: Location, scopes: Scopes, find_target: TargetFinder
+    parts: Parts, entries: list[TracebackType], location: Location, scopes: Scopes, find_target: TargetFinder
 ) -> None:
     for entry in reversed(entries):
         target = _named_tensor(entry.tb_frame, find_target(entry))
         if target is not None:
-            log_refusal(state, "", [target], [], location, scopes)
+            log_refusal(parts, "", [target], [], location, scopes)
             return
 
 

@@ -12,7 +12,7 @@ from workbench.source import variables
 from workbench.source.operators import SYMBOLS
 from workbench.source.program import Program
 from workbench.trace.records import forward_name
-from workbench.trace.tables import FIRST_TIME
+from workbench.trace.tables import FIRST_TIME, NODE_TICK
 
 _OUR_FOLDER = re.compile(r"workbench[\\/]capture[\\/]")
 _LONGEST_LINE = 400
@@ -32,8 +32,11 @@ class Phrases:
         """Return a card's row for something that was observed. The label is one word, such as 'saved'."""
         if event.since is not None:
             return Row(label, "", "not seen", "", f"between {self.place(event.since)} and {self.place(event.site)}")
-        when = self.when(event.time, event.last)
+        when = self.when(event.time, event.last, event.site)
         line = self._trace.line_at(event.site)
+        if event.time & NODE_TICK == NODE_TICK and self._run.was_at_rest(event.time):
+            how = "line as in an earlier iteration with the same graph" if line else "--all shows the line"
+            remark = "; ".join(filter(None, [remark, how]))
         if line is None:
             return Row(label, when, "not seen", "", remark)
         stack = self.stack(event.site)
@@ -85,26 +88,26 @@ class Phrases:
                 calls.append(StackEntry(place, printable(frame.function), code))
         return calls
 
-    def when(self, first: int, last: int = 0) -> str:
-        """Return 'iteration 3', 'before the loop' or the like, and '' if there is no loop."""
+    def when(self, first: int, last: int = 0, site: int | None = None) -> str:
+        """Return 'epoch 1, i 3', 'before the loop' or the like, and '' if there is no loop."""
         if first < self._run.notes.start:
             return "earlier cell" if first >= FIRST_TIME else ""
         iterations = self._run.iterations
         if not len(iterations.starts):
             return ""
-        start = iterations.number_at(first)
-        end = iterations.number_at(max(first, last))
+        start = iterations.name_at(first, site)
         if start is None:
             return "before the loop" if first < iterations.starts[0] else "after the loop"
-        return f"iteration {start}" if end in (start, None) else f"iterations {start}–{end}"
+        end = iterations.name_at(last, site) if last > first else None
+        return printable(start.up_to(end or start, "–"))
 
     def span(self, first: int, last: int) -> str:
-        """Return 'iteration 0 → 1' for something that passed from one time to another."""
-        start = self._run.iterations.number_at(first)
-        end = self._run.iterations.number_at(last)
-        if start is None or end is None or start == end:
+        """Return 'step 0 → 1' for something that passed from one time to another."""
+        start = self._run.iterations.name_at(first)
+        end = self._run.iterations.name_at(last)
+        if start is None or end is None:
             return self.when(last)
-        return f"iteration {start} → {end}"
+        return printable(start.up_to(end, " → "))
 
     def layout(self, index: int | None) -> str:
         """Return 'float32 [2, 3] on cpu'."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workbench.analysis.run import Run
-from workbench.findings import outdated
+from workbench.findings import coverage, outdated
 from workbench.findings.context import Context
 from workbench.findings.finding import Finding
 from workbench.findings.kinds import KINDS
@@ -28,7 +28,7 @@ def checked(context: Context, findings: Sequence[Finding], searched_for_all: boo
         extent += ", until recording stopped"
     elif notes.outcome == "interrupted":
         extent += ", up to the interrupt"
-    return f"No autograd fault seen in {extent}."
+    return f"No autograd fault seen in {extent}.\n{coverage.sentences(context.run)}"
 
 
 def _after_the_fact(findings: Sequence[Finding]) -> str:
@@ -79,9 +79,9 @@ def _gap(gap: Gap) -> str:
             return f"The trace reached its limit of {gap.detail}, so the detail of the oldest live graphs was dropped."
         case "watch":
             return f"The watched {quoted(gap.detail)} never was a tensor."
-        case "scaled":
+        case "thread":
             return (
-                "Gradients were not checked for NaN under the GradScaler, whose skipped steps were not seen. Use --nan."
+                "A backward ran on a thread that was not watched. Its lines, and any silent write there, were not seen."
             )
         case "outlived":
             return "This recording began inside another that ended first. What ran after that was not seen."

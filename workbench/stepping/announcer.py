@@ -11,7 +11,7 @@ from workbench.stepping.follower import Follower
 from workbench.trace.waypoints import Phase
 
 if TYPE_CHECKING:
-    from workbench.capture.waypoints import Waypoint
+    from workbench.capture.probes.waypoints import Waypoint
 
 
 class News:

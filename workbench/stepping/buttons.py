@@ -77,7 +77,7 @@ class Buttons:
         elif self.is_heard() or self._may_yet_be_heard():
             self._explorer.show(explanation)
 
-    def send_status(self, iteration: int | None) -> None:
+    def send_status(self, iteration: str) -> None:
         wishes = self._wishes
         with self._sending:
             self._statuses_sent += 1
@@ -94,7 +94,7 @@ class Buttons:
                 "at_write": wishes.at_write,
             }
 
-    def hold(self, pause: Pause, iteration: int | None, waits_for_first_answer: bool) -> Command | None:
+    def hold(self, pause: Pause, iteration: str, waits_for_first_answer: bool) -> Command | None:
         """Wait for a press, and fill the table meanwhile. Return None once the browser counts as gone."""
 
         def is_worth_waiting() -> bool:

@@ -12,7 +12,7 @@ from workbench.explanation import Explanation
 from workbench.trace.waypoints import Phase
 
 if TYPE_CHECKING:
-    from workbench.capture.waypoints import Waypoint
+    from workbench.capture.probes.waypoints import Waypoint
 
 _LEAST_SECONDS_BETWEEN_LOOKS = 0.4
 _SHARE_OF_TIME = 0.015
@@ -26,6 +26,9 @@ class Follower:
     def __init__(self) -> None:
         self.iteration: int | None = None
         """The latest iteration of the training loop to have begun, once it is known which loop that is."""
+        self.name = ""
+        """What the user calls that iteration."""
+        self._iterations: Iterations | None = None
         self._main_loops: set[int] = set()
         self._training_sites: set[int] = set()
         self._suspect_records = 0
@@ -35,8 +38,8 @@ class Follower:
     def count(self, waypoint: "Waypoint") -> None:
         """Bring `iteration` up to date. A backward or a step at a new place may show which loop trains."""
         if waypoint.phase is Phase.ITERATION:
-            if self.iteration is not None and waypoint.loop in self._main_loops:
-                self.iteration += 1
+            if self.begins_training_iteration(waypoint):
+                self._begin_iteration(waypoint)
         elif waypoint.phase in (Phase.BACKWARD, Phase.STEP):
             is_new = waypoint.site not in self._training_sites
             if is_new and len(self._training_sites) < _MOST_TRAINING_SITES:
@@ -78,7 +81,18 @@ class Follower:
         self._next_look = time.monotonic() + rest
 
     def _renumber(self, iterations: Iterations, waypoint: "Waypoint") -> None:
+        self._iterations = iterations
         self._main_loops = set(iterations.main_loops)
         self.iteration = int(iterations.numbers[-1]) if len(iterations.numbers) else None
-        if self.iteration is not None and self.begins_training_iteration(waypoint):
-            self.iteration += 1  # the trace ends before this one
+        self.name = "" if self.iteration is None else str(iterations.name_of(int(iterations.starts[-1])))
+        if self.begins_training_iteration(waypoint):
+            self._begin_iteration(waypoint)  # the trace ends before this one
+
+    def _begin_iteration(self, waypoint: "Waypoint") -> None:
+        if self.iteration is None or self._iterations is None:
+            return
+        values = waypoint.counters()
+        self.iteration += 1
+        if self._iterations.is_numbered_by_variable:
+            self.iteration = max(self.iteration, values.get(waypoint.loop, 0))
+        self.name = str(self._iterations.name_of_latest(waypoint.loop, values, self.iteration))

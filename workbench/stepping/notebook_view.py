@@ -31,7 +31,7 @@ _SECONDS_BEFORE_ADVICE = 5.0
 
 class NotebookView:
     def __init__(self, shell: Any, outputs: Outputs, wishes: Wishes) -> None:
-        self.iteration: int | None = None
+        self.iteration = ""
         self._outputs = outputs
         self._wishes = wishes
         self._has_a_user = getattr(shell.kernel, "_allow_stdin", True)
@@ -42,7 +42,7 @@ class NotebookView:
         self._displayed: dict[str, str] = {}
         self._updating = threading.Lock()
         self._buttons = Buttons(wishes)
-        self._buttons.send_status(None)
+        self._buttons.send_status("")
         outputs.show_meanwhile(Place.EXPLORER, *self._buttons.output())
         self._shield = Shield(shell)
         self._closed = threading.Event()

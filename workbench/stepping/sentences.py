@@ -8,7 +8,7 @@ from workbench.trace.tables import NONE
 from workbench.trace.waypoints import Phase, Reading, Readings, ThreatenedSave
 
 if TYPE_CHECKING:
-    from workbench.capture.waypoints import Waypoint
+    from workbench.capture.probes.waypoints import Waypoint
 
 COLUMNS = ["tensor", "shape", "version", "min", "mean", "max", "norm", "NaN or inf"]
 HOW_TO_PAUSE = (
@@ -23,18 +23,18 @@ _PHASES = {
 }
 
 
-def running(iteration: int | None) -> str:
-    return "Running." if iteration is None else f"Running iteration {iteration}."
+def running(iteration: str) -> str:
+    return f"Running {iteration}." if iteration else "Running."
 
 
-def where(explanation: Explanation, waypoint: "Waypoint", iteration: int | None) -> str:
-    """Return 'before iteration 3' or 'in iteration 3, after the backward, at In[2]:5'."""
+def where(explanation: Explanation, waypoint: "Waypoint", iteration: str) -> str:
+    """Return 'before step 3' or 'in step 3, after the backward, at In[2]:5'."""
     phrases = explanation.context.phrases
     if waypoint.phase is not Phase.ITERATION:
-        within = "" if iteration is None else f"in iteration {iteration}, "
+        within = f"in {iteration}, " if iteration else ""
         return f"{within}{_PHASES[waypoint.phase]}, at {phrases.place(waypoint.site)}"
-    if iteration is not None:
-        return f"before iteration {iteration}"
+    if iteration:
+        return f"before {iteration}"
     notes = explanation.run.notes
     header = notes.frames[notes.loops[waypoint.loop].header]
     return f"in the loop at {phrases.line(header.source, header.line)}"

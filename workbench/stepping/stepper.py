@@ -14,11 +14,12 @@ from workbench.stepping.wishes import Command, Wishes
 from workbench.trace.waypoints import Phase
 
 if TYPE_CHECKING:
-    from workbench.capture.waypoints import Waypoint
+    from workbench.capture.probes.waypoints import Waypoint
 
 
 class FrontEnd(Protocol):
-    iteration: int | None
+    iteration: str
+    """The name of the running iteration, or ''."""
 
     def show(self, explanation: Explanation) -> None:
         """Show what is known so far."""
@@ -45,7 +46,7 @@ class Stepper:
     def reached(self, waypoint: "Waypoint") -> None:
         follower = self._follower
         follower.count(waypoint)
-        self._view.iteration = follower.iteration
+        self._view.iteration = follower.name
         must_pause = self._is_asked_for(waypoint)
         if not (must_pause or follower.has_news(waypoint) or follower.is_look_due(waypoint)):
             return
@@ -85,13 +86,14 @@ class Stepper:
     def _look(self, waypoint: "Waypoint") -> Explanation:
         began = time.thread_time()
         explanation = self._follower.look(waypoint)
-        self._view.iteration = self._follower.iteration
+        self._view.iteration = self._follower.name
         self._view.show(explanation)
         self._follower.rest_after(time.thread_time() - began)
         return explanation
 
     def _pause(self, waypoint: "Waypoint", explanation: Explanation, reason: str) -> None:
-        where = sentences.where(explanation, waypoint, self._iteration_at(waypoint))
+        iteration = "" if self._iteration_at(waypoint) is None else self._follower.name
+        where = sentences.where(explanation, waypoint, iteration)
         pause = Pause(where, reason, waypoint.readings)
         command = prompt.ask(pause) if self._wishes.uses_prompt else self._view.hold(pause)
         if command is None:

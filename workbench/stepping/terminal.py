@@ -10,7 +10,7 @@ from workbench.stepping.wishes import Command
 
 class TerminalView:
     def __init__(self, tell: Callable[[str], None]) -> None:
-        self.iteration: int | None = None
+        self.iteration = ""
         self._news = News(tell)
 
     def show(self, explanation: Explanation) -> None:

@@ -71,6 +71,7 @@ class Loop(Struct, frozen=True):
     header: FrameId
     depth: Count
     counter: str
+    """The variable that counts its iterations, if it has one."""
     in_module: bool
 
 
@@ -311,8 +312,9 @@ class NonFiniteValue(Struct, frozen=True):
     made: Moment
     call: str
     produced: str
-    how: Literal["computed", "written", "given"]
-    """Whether it was computed from other values, was written out as a number, or was in an operand already."""
+    how: Literal["computed", "written", "given", "saved"]
+    """Whether it was computed from other values, was written out as a number, or was in an operand already. If the forward
+    pass was not watched, it is the first such operand that was saved for backward."""
     inputs: tuple[str, ...] = ()
     """A description of each operand from which it was computed."""
     names: tuple[str, ...] = ()
@@ -320,7 +322,7 @@ class NonFiniteValue(Struct, frozen=True):
 
 
 class NonFinite(Struct):
-    """A backward that ended in a NaN or infinite gradient, and the formula to blame if nodes were being watched."""
+    """A backward with a NaN or infinite loss or gradient, and the formula to blame if nodes were being watched."""
 
     backward: Time
     weights: tuple[WeightId, ...]
@@ -330,9 +332,14 @@ class NonFinite(Struct):
     """What the formula read where it went wrong: a slot and a description of its values."""
     forward_was_finite: bool = True
     loss: NonFiniteValue | None = None
-    """Set if the loss itself was not finite, and the forward pass was being watched."""
+    """Set if the loss itself was not finite, and it was seen where that began."""
+    loss_was_finite: bool = True
     scaled: bool = False
     """Whether a GradScaler had scaled the loss."""
+
+
+LEAKING_ITERATIONS = 10
+"""Graphs that are kept from fewer iterations are not called a leak."""
 
 
 class Snapshot(Struct):
@@ -352,9 +359,19 @@ class Cut(Struct, frozen=True):
     time: Time = 0
 
 
+class Rest(Struct, frozen=True, gc=False):
+    """A stretch of time in which the recorder saw only backwards, steps and the calls that it follows.
+
+    The sites of its nodes are those of an earlier iteration with the same graph.
+    """
+
+    start: Time
+    end: Time
+
+
 class Gap(Struct, frozen=True):
     """Something that the recorder could not see, or let go of."""
 
-    reason: Literal["fault", "limit", "compiled", "unexplained", "watch", "scaled", "outlived"]
+    reason: Literal["fault", "limit", "compiled", "unexplained", "watch", "scaled", "outlived", "unread", "thread"]
     detail: str = ""
     site: SiteId = -1

@@ -45,6 +45,7 @@ class Notes(Struct, kw_only=True):
     reuses: list[records.Reuse] = []
     failure: records.Failure | None = None
     gaps: list[records.Gap] = []
+    rests: list[records.Rest] = []
     start: Time = 0
     """Rows from before this time belong to earlier checked cells whose graphs were still alive."""
     end: Time = 0

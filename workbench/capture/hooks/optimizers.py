@@ -12,18 +12,20 @@ from typing import Any
 from torch.optim import Optimizer
 
 from workbench.capture import compat
-from workbench.capture.events.steps import Step
-from workbench.capture.hooks.mode import RecordingMode
 from workbench.capture.hooks.patch import Function, Method, Patch, StepMethod
+from workbench.capture.hooks.tripwires import Tripwires
+from workbench.capture.parts import Guard
+from workbench.capture.probe import RunningStep
 from workbench.capture.program.names import local_values
-from workbench.capture.state import State
-from workbench.trace.waypoints import Phase
+from workbench.capture.sentinel.steps import Steps
 
 
 class Optimizers:
-    def __init__(self, state: State, mode: RecordingMode) -> None:
-        self._state = state
-        self._mode = mode
+    def __init__(self, guard: Guard, steps: Steps, tripwires: Tripwires) -> None:
+        self._guard = guard
+        self._steps = steps
+        self._tripwires = tripwires
+        self._mode = tripwires.mode
         self._stepping: dict[int, tuple[FrameType, Optimizer]] = {}
         """For each thread on which a patched `step` is running, its frame and optimizer. Inner frames tell nothing."""
         self._seen_callers: set[int] = set()
@@ -44,52 +46,53 @@ class Optimizers:
 
     def _around_step(self, original: Function) -> Method:
         def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if args or kwargs or compat.has_step_hooks(optimizer) or not compat.remove_mode(self._mode):
+            if args or kwargs or compat.has_step_hooks(optimizer) or not self._tripwires.is_recording_thread():
                 return original(optimizer, *args, **kwargs)
+            removed = compat.remove_mode(self._mode)
             self._stepping[get_ident()] = (sys._getframe(), optimizer)
             try:
                 return original(optimizer)
             finally:
                 self._stepping.pop(get_ident(), None)
-                compat.insert_mode(self._mode)
+                if removed:
+                    compat.insert_mode(self._mode)
 
         return StepMethod(original, step)
 
     def _around_update(self, original: Function) -> Function:
-        state = self._state
-
         def update(*args: Any, **kwargs: Any) -> Any:
+            is_recorded = self._tripwires.is_recording_thread()
             removed = compat.remove_mode(self._mode)
             try:
                 step = None
                 if args and get_ident() in self._stepping:
-                    step = state.guarded(self._begin_patched_step, args[0])
-                elif args and removed:
-                    step = state.guarded(self._begin_unpatched_step, sys._getframe(), args[0])
+                    step = self._guard.run(self._begin_patched_step, args[0])
+                elif args and is_recorded:
+                    step = self._guard.run(self._begin_unpatched_step, sys._getframe(), args[0])
                 result = original(*args, **kwargs)
                 if step:
-                    state.guarded(step.end, original.__name__, kwargs.get("lr"))
-                    if state.on_phase:
-                        state.on_phase(Phase.STEP)
+                    self._guard.run(self._steps.end, step, original.__name__, kwargs.get("lr"))
                 return result
             finally:
+                step = None  # it holds this frame, and a cycle would keep the parameters alive
                 if removed:
                     compat.insert_mode(self._mode)
 
+        self._tripwires.code_without_mode.add(id(update.__code__))
         return update
 
-    def _begin_patched_step(self, parameters: Any) -> Step:
+    def _begin_patched_step(self, parameters: Any) -> RunningStep:
         frame, optimizer = self._stepping[get_ident()]
-        return Step(self._state, frame, parameters, optimizer)
+        return self._steps.begin(frame, parameters, optimizer)
 
-    def _begin_unpatched_step(self, frame: FrameType, parameters: Any) -> Step:
+    def _begin_unpatched_step(self, frame: FrameType, parameters: Any) -> RunningStep:
         """Begin a step that came by no patch of ours, as the first of each class of optimizer does."""
         caller = frame.f_back
         optimizer = local_values(caller).get("self") if caller else None
         if caller and id(caller.f_code) not in self._seen_callers:
             self._seen_callers.add(id(caller.f_code))
             self._patch_step(type(optimizer))
-        return Step(self._state, compat.outside_optimizer(frame), parameters, optimizer)
+        return self._steps.begin(compat.outside_optimizer(frame), parameters, optimizer)
 
     def _patch_step(self, kind: type) -> None:
         """Patch a class's `step`. This has to wait, since torch wraps it when the first such optimizer is built."""

@@ -22,26 +22,35 @@ from typing import Any
 import torch
 
 from workbench.capture import compat
-from workbench.capture.events.backward import Backwards
-from workbench.capture.events.detaches import Detaches
-from workbench.capture.events.new_parameters import NewParameters
+from workbench.capture.detail.new_parameters import NewParameters
 from workbench.capture.hooks.mode import RecordingMode
 from workbench.capture.hooks.optimizers import Optimizers
 from workbench.capture.hooks.patch import Function, Method, Patch
 from workbench.capture.hooks.threads import Threads
-from workbench.capture.state import State
+from workbench.capture.hooks.tripwires import Tripwires
+from workbench.capture.parts import Part, Parts
+from workbench.capture.periodic import PeriodicTasks
+from workbench.capture.probe import Probe, Probes
+from workbench.capture.program.loops import LiveLoop
+from workbench.capture.program.stacks import Location
+from workbench.capture.sentinel.backward import Backwards
+from workbench.capture.sentinel.rounds import Rounds
+from workbench.capture.sentinel.steps import Steps
 from workbench.trace.records import Gap
-from workbench.trace.waypoints import Phase
 
 
-class Patches:
-    def __init__(self, state: State, mode: RecordingMode, backwards: Backwards, detaches: Detaches) -> None:
-        self._detaches = detaches
-        self._new_parameters = NewParameters(state)
-        self._state = state
-        self._mode = mode
-        self._backwards = backwards
-        self._optimizers = Optimizers(state, mode)
+class Patches(Part):
+    def __init__(self, parts: Parts, probes: Probes) -> None:
+        super().__init__(parts)
+        periodic_tasks = PeriodicTasks(parts)
+        rounds = Rounds(parts, periodic_tasks)
+        self._probes = probes
+        self._tripwires = Tripwires(parts, rounds)
+        self._mode = RecordingMode(parts, probes, self._tripwires, periodic_tasks)
+        self._backwards = Backwards(parts, probes, rounds)
+        self._optimizers = Optimizers(parts.guard, Steps(parts, probes), self._tripwires)
+        self._new_parameters = NewParameters(parts)
+        self._position.loops.on_turn = self._on_turn
         self._compiled_calls: dict[int, int] = {}
         """For each thread inside a compiled region, the id of the frame that entered it."""
         self._switch = Patch(*compat.COMPILER_SWITCH, self._around_compiled)
@@ -56,7 +65,7 @@ class Patches:
             Patch(torch.nn.Parameter, "__new__", self._around_wrapping),
             Patch(torch.autograd.Variable, "__new__", self._around_wrapping),
             Patch(sys, "unraisablehook", _keeping_interrupts),
-            *Threads(state, mode).patches,
+            *Threads(parts, self._tripwires).patches,
         ]
         self._module_count = 0
         self._is_installed = False
@@ -74,6 +83,7 @@ class Patches:
     def uninstall(self) -> None:
         self._is_installed = False
         self._suspend()
+        self._position.loops.on_turn = None
         self._switch.undo()
         self._unregister_builtin()
         for module in list(sys.modules.values())[self._module_count :]:  # these may have imported a patch by name
@@ -89,35 +99,45 @@ class Patches:
 
     def _suspend(self) -> None:
         compat.remove_mode(self._mode)
-        self._state.line_tracer.stop()
+        self._mode.line_tracer.stop()
+        self._tripwires.wires.remove()
         for patch in (*self._patches, *self._optimizers.patches):
             patch.undo()
 
+    def _on_turn(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
+        if loop.trains:
+            self._tripwires.note_turn(location, loop.call.depth)
+        if not loop.in_module:
+            self._guard.run(self._probes.tell, Probe.on_turn, loop, location, frame, time)
+
     def _around_backward(self, original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
-            run = self._state.guarded(self._backwards.begin, _backward_caller(), args)
-            if run is None:
-                return original(*args, **kwargs)
-            inserted = compat.insert_mode(self._mode)
-            try:
-                if self._state.on_phase:
-                    self._state.on_phase(Phase.FORWARD)
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                self._state.guarded(self._backwards.end, run, _backward_caller(), None, error)
-                raise
-            else:
-                self._state.guarded(self._backwards.end, run, _backward_caller(), result, None)
-                if self._state.on_phase:
-                    self._state.on_phase(Phase.BACKWARD)
-                return result
-            finally:
-                if inserted:
-                    compat.remove_mode(self._mode)
-                self._backwards.release(run)
-                del run  # a traceback keeps this frame, which must not keep the graph
+            is_watched = self._log.on_recorded_thread() or self._position.stacks.this_thread.started_at
+            if not is_watched and not compat.inside_backward():
+                self._guard.run(self._log.gap, Gap("thread"))
+            return self._tripwires.call_with_mode(self._run_backward, original, _backward_caller(), args, kwargs)
 
         return backward
+
+    def _run_backward(self, original: Function, caller: FrameType, args: Any, kwargs: Any) -> Any:
+        guard = self._guard
+        run = guard.run(self._backwards.begin, caller, args)
+        if run is None:
+            return original(*args, **kwargs)
+        try:
+            guard.run(self._probes.tell, Probe.before_backward, run)
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            guard.run(self._backwards.end, run, None, error)
+            raise
+        else:
+            guard.run(self._backwards.end, run, result, None)
+            return result
+        finally:
+            self._backwards.release(run)
+            if not self._graphs.silent.exposed:
+                self._mode.line_tracer.stop()
+            del run  # a traceback keeps this frame, which must not keep the graph
 
     def _around_compiled(self, original: Function) -> Function:
         """Wrap the switch that the compiler throws on entering and on leaving a compiled region."""
@@ -127,24 +147,25 @@ class Patches:
             if frame.f_code.co_name == compat.COMPILED_CALL:
                 if self._compiled_calls.get(get_ident()) == id(frame):
                     del self._compiled_calls[get_ident()]
-                    self._state.guarded(self._leave_compiled)
+                    self._guard.run(self._leave_compiled)
                     self._resume()
-                elif callback is not None and self._mode in compat.modes():
+                elif callback is not None and self._tripwires.is_recording_thread():
+                    self._tripwires.wake(compat.COMPILED_CALL)
                     self._compiled_calls[get_ident()] = id(frame)
-                    self._state.guarded(self._enter_compiled, frame)
+                    self._guard.run(self._enter_compiled, frame)
                     self._suspend()
             return original(callback)
 
         return switch
 
     def _enter_compiled(self, frame: FrameType) -> None:
-        site = self._state.locate(frame).site
-        self._state.enclosing_sites.append(site)
-        self._state.log.gap(Gap("compiled", site=site))
+        site = self._position.locate(frame).site
+        self._position.enclosing_sites.append(site)
+        self._log.gap(Gap("compiled", site=site))
 
     def _leave_compiled(self) -> None:
-        self._state.assign_unseen_nodes()
-        self._state.enclosing_sites.pop()
+        self._position.assign_unseen_nodes()
+        self._position.enclosing_sites.pop()
 
     def _without_mode(self, original: Function) -> Function:
         """Wrap a function so that it runs without the mode."""
@@ -161,7 +182,7 @@ class Patches:
 
     def _around_swap(self, original: Function) -> Function:
         def swap_tensors(*args: Any, **kwargs: Any) -> Any:
-            self._state.guarded(self._state.live_tensors.drop_references_to, *args, *kwargs.values())
+            self._guard.run(self._graphs.live_tensors.drop_references_to, *args, *kwargs.values())
             return original(*args, **kwargs)
 
         return swap_tensors
@@ -169,9 +190,9 @@ class Patches:
     def _around_wrapping(self, original: Function) -> Function:
         def wrap(kind: type, *args: Any, **kwargs: Any) -> Any:
             if args and type(args[0]) is torch.Tensor:
-                self._state.guarded(self._detaches.after_wrapping, args[0], kind.__name__, sys._getframe(1))
+                self._guard.run(self._mode.detaches.after_wrapping, args[0], kind.__name__, sys._getframe(1))
             if kind is torch.nn.Parameter:
-                self._state.guarded(self._new_parameters.log, sys._getframe(1))
+                self._guard.run(self._new_parameters.log, sys._getframe(1))
             return original(kind, *args, **kwargs)
 
         return wrap

@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from functools import partial
 from threading import get_ident
 from types import FrameType
-from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.capture import compat
 from workbench.capture.live.weights import Weights
 from workbench.capture.log import Log, row_packer
 from workbench.capture.program.scopes import Scopes
@@ -37,27 +35,20 @@ class Modules:
         self._new_modules_left = _MAX_NEW_MODULES
         self.unnamed = False
         """Whether a module has had its first call since the last search for names."""
-        self.input_shapes: list[object] | None = None
-        """The shapes of the tensors that went into the first call since this was last set to None."""
 
     def restart(self) -> None:
         self._called.clear()
         self._new_modules_left = _MAX_NEW_MODULES
-        self.input_shapes = None
 
     def log_call(self, frame: FrameType, depth: int) -> None:
         """Log the call whose frame of `Module.__call__` has just been seen for the first time."""
         if get_ident() != self._log.thread:
             return
         # That function never assigns to a variable, so a copy of them keeps nothing alive for longer.
-        variables = frame.f_locals
-        module = variables["self"]
+        module = frame.f_locals["self"]
         number = self._numbers.get(id(module), NONE)
         if number not in self._called:
             number = self._note_first_call(module)
-        if self.input_shapes is None:
-            arguments = (*variables["args"], *variables["kwargs"].values())
-            self.input_shapes = [_shape(argument) for argument in arguments]
         self._add_row(_call_row(node_id(self._log.nodes_logged()), depth, number))
 
     def _note_first_call(self, module: nn.Module) -> int:
@@ -136,11 +127,3 @@ def _with_parts(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         children = vars(module).get("_modules", {}).items()
         parts = [(f"{path}.{attribute}", child) for attribute, child in children if isinstance(child, nn.Module)]
         stack += reversed(parts)
-
-
-def _shape(value: Any) -> object:
-    """Return a plain tensor's shape, or None."""
-    with compat.no_torch_function():
-        if type(value) is not Tensor or value.is_nested or compat.is_jit_tracing():
-            return None
-        return value.shape

@@ -1,7 +1,7 @@
-"""Keeps the bytes of operands that NumPy shares, for the calls at which such memory has never been seen to change.
+"""Keeps the bytes of operands that NumPy shares, once the line tracer has had its time.
 
 `model(torch.from_numpy(state))` saves memory that can change behind torch's back. To follow it line by line costs several
-times as much as a small model does. So once a site has proved sound, its operands are only copied, and compared when a
+times as much as a small model does. So after a while the operands are only copied, and compared when a
 backward reaches the call. Most graphs of an agent die without one, and cost no more than the copy.
 """
 

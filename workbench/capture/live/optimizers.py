@@ -8,7 +8,7 @@ from workbench.capture import compat
 from workbench.capture.live.weights import Weights
 from workbench.capture.log import Log
 from workbench.capture.program.scopes import Scopes
-from workbench.trace.records import OptimizerUse
+from workbench.trace.records import Moment, OptimizerUse
 from workbench.trace.tables import NONE
 
 _MAX_RECORDS = 200
@@ -23,17 +23,16 @@ class KnownOptimizers:
 
     def restart(self) -> None:
         self._known.clear()
-        self._log.notes.optimizer_uses.clear()
 
-    def note_step(self, optimizer: Optimizer, site: int, time: int, found_gradients: bool) -> None:
+    def note_step(self, optimizer: Optimizer, step: Moment, found_gradients: bool) -> None:
         record = self._record_of(optimizer)
         if record is None:
             return
         if not record.first_step:
-            record.first_step = time
-            record.site = site
+            record.first_step = step.time
+            record.site = step.site
             self._read_groups(optimizer, record)
-        record.last_step = time
+        record.last_step = step.time
         record.found_gradients |= found_gradients
 
     def name(self, scopes: Scopes) -> None:

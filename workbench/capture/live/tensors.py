@@ -1,7 +1,7 @@
 """Keeps weak references to the tensors through which the program can still reach a graph."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -46,6 +46,8 @@ class LiveTensors:
         self._detached: list[tuple[weakref.ref[Tensor], int]] = []
         self.data_aliases: dict[int, weakref.ref[Tensor]] = {}
         """What `.data` has returned. Each has a version counter of its own."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """Adds to `recent` the results of the calls that were not seen."""
         self._drop_dead_at = 0
         self._survivor_count = 0
         self._generation = 0
@@ -116,6 +118,7 @@ class LiveTensors:
 
     def tensors(self) -> Iterator[Tensor]:
         """Yield the live tensors that may have a graph."""
+        self.catch_up()
         survivors = list(self.survivors.values())
         references = [survivor.reference for survivor in survivors if survivor.node] + self.recent
         for reference in references:
@@ -125,6 +128,7 @@ class LiveTensors:
 
     def tensors_since(self, bookmark: Bookmark) -> list[Tensor]:
         """Return at least the tensors that have come since the bookmark, and move that to the present."""
+        self.catch_up()
         first = bookmark.recent if bookmark.generation == self._generation else 0
         references = self.recent[first:]
         references += [survivor.reference for survivor in self._survivors_after(bookmark.survivors)]

@@ -2,13 +2,17 @@
 
 import dis
 import sys
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from operator import attrgetter
 from types import CodeType
 from typing import NamedTuple
 
 _BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name}
 _FOR_ITER = dis.opmap["FOR_ITER"]
+_FILLERS = {"COPY", "EXTENDED_ARG", "NOP"}
+_OFFSET = attrgetter("offset")
 
 
 class LoopSpan(NamedTuple):
@@ -17,6 +21,14 @@ class LoopSpan(NamedTuple):
     start: int
     end: int
     is_for: bool
+
+
+class LoopCounter(NamedTuple):
+    """A variable that may count a loop's iterations, if it turns out to hold whole numbers."""
+
+    name: str
+    is_target: bool
+    """Whether nothing but the `for` statement assigns to it, so that a new value means a new iteration."""
 
 
 class SourceRange(NamedTuple):
@@ -49,7 +61,9 @@ class Bytecode:
         for instruction in instructions:
             if instruction.opcode == _FOR_ITER:
                 ends[instruction.offset] = instruction.argval - 2
-            elif instruction.opcode in _BACKWARD_JUMPS and instruction.offset < self._handlers:
+            elif (
+                instruction.opcode in _BACKWARD_JUMPS and not instruction.argval < self._handlers <= instruction.offset
+            ):
                 start = self._skip_prefix_of_for(instruction.argval)
                 ends[start] = max(ends.get(start, 0), instruction.offset)
         spans: list[LoopSpan] = []
@@ -69,9 +83,36 @@ class Bytecode:
 
     def loops_around(self, offset: int) -> list[LoopSpan]:
         """Return the loops that an instruction is in, outermost first."""
-        order = self.order(offset)
-        begun = bisect_right(self._loops, order, key=lambda span: span.start)
-        return [span for span in self._loops[:begun] if order <= span.end]
+        offsets = set(self.order(offset))
+        return [span for span in self._loops if any(span.start <= each <= span.end for each in offsets)]
+
+    def counters(self, span: LoopSpan) -> list[LoopCounter]:
+        """Return a `for` loop's first target, and the variables that a loop adds a number to. No inner loop may set them."""
+        first, last = (bisect_left(self._instructions, end, key=_OFFSET) for end in (span.start, span.end))
+        steps = [each for each in self._instructions[first : last + 1] if each.opname not in _FILLERS]
+        stores = [(position, name) for position, step in enumerate(steps) if (name := _stored_name(step))]
+        names = [name for _, name in stores]
+        within_inner = {name for at, name in stores if self.loops_around(steps[at].offset)[-1] != span}
+        targets = names[:1] if span.is_for else []
+        added_to = [name for at, name in stores if _adds_a_number(steps[max(at - 3, 0) : at], name)]
+        return [
+            LoopCounter(name, is_target=name in targets and names.count(name) == 1)
+            for name in targets + added_to
+            if name not in within_inner
+        ]
+
+    def may_skip(self, earlier: int, later: int) -> bool:
+        """Return whether the code can jump between two instructions, and so come to the later one only in another turn."""
+        first, last = (bisect_left(self._jumps, offset) for offset in (earlier, later))
+        return first < last
+
+    @cached_property
+    def _instructions(self) -> list[dis.Instruction]:
+        return list(dis.get_instructions(self.code))
+
+    @cached_property
+    def _jumps(self) -> list[int]:
+        return [each.offset for each in self._instructions if "JUMP" in each.opname]
 
     def instruction(self, lasti: int) -> int:
         """Return the offset of a frame's instruction, the same before and after the interpreter specialises it."""
@@ -83,18 +124,23 @@ class Bytecode:
                 offset += 2
         return offset
 
-    def order(self, offset: int) -> int:
+    def order(self, offset: int) -> tuple[int, int]:
         """Return where an instruction stands in the order of the source, for telling a jump back from a step ahead.
 
-        An instruction of an exception handler counts as the last ordinary one from an earlier line.
+        An instruction of an exception handler comes right after the last ordinary one from an earlier line.
         """
         if offset < self._handlers:
-            return offset
+            return offset, offset
         ordinary = self._positions[: self._handlers // 2]
         by_line = sorted((line or 0, 2 * index) for index, (line, *_) in enumerate(ordinary))
         earlier = bisect_right(by_line, (self.position(offset).line, 0))
         _, stand_in_offset = by_line[max(earlier - 1, 0)]
-        return stand_in_offset
+        return stand_in_offset, offset
+
+    def start_of(self, lasti: int) -> Hashable:
+        """Return where an instruction's expression begins. A call shares that with the lookup of its function."""
+        position = self.position(self.instruction(lasti))
+        return self, position.line, position.column
 
     def opname(self, offset: int) -> str:
         return dis.opname[self._bytes[offset]]
@@ -103,6 +149,23 @@ class Bytecode:
         line, end_line, column, end_column = self._positions[offset // 2]
         line = line or self.code.co_firstlineno
         return SourceRange(line, end_line or line, column or 0, end_column or 0)
+
+
+def _stored_name(step: dis.Instruction) -> str:
+    """Return the variable that an instruction assigns to, or ''. From Python 3.13 on, it may go on to another."""
+    if not step.opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")):
+        return ""
+    return step.argval if isinstance(step.argval, str) else step.argval[0]
+
+
+def _adds_a_number(steps: list[dis.Instruction], name: str) -> bool:
+    """Return whether three instructions are those of `name + 1` or the like."""
+    if len(steps) < 3:
+        return False
+    variable, number, operation = steps
+    loaded = variable.argval[-1] if isinstance(variable.argval, tuple) and variable.argval else variable.argval
+    is_number = number.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(number.argval) is int
+    return loaded == name and is_number and operation.argrepr in ("+", "+=", "-", "-=")
 
 
 def _are_one_while_loop(first: LoopSpan, second: LoopSpan) -> bool:

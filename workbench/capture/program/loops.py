@@ -1,9 +1,11 @@
-"""Counts the iterations of the program's loops from nothing but the locations at which it calls torch.
+"""Follows the program's loops from the locations at which it calls torch, and reads the variables that count them.
 
 A frame that is still the same call, and now stands earlier than it did, has gone round. So has one that stands at the
-same instruction with a new call beneath it. Which of these loops is the training loop is decided later, from the trace.
+same instruction with a new call beneath it. Where the locations cannot tell, the loop's own variable does. Which of these
+loops is the training loop is decided later, from the trace.
 """
 
+import inspect
 import linecache
 import re
 from collections.abc import Callable
@@ -12,16 +14,20 @@ from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
+from msgspec import structs
+
 from workbench.capture import compat
 from workbench.capture.log import Log, row_packer
-from workbench.capture.program.bytecode import LoopSpan
+from workbench.capture.program.bytecode import LoopCounter, LoopSpan
 from workbench.capture.program.names import local_values
 from workbench.capture.program.stacks import Call, Location, Stacks, live_frames
 from workbench.trace.records import Loop, Site
 
-_COUNTED = re.compile(r"\bfor\s+\(?(\w+)\b[^:]*?\bin\s.*\b(?:t?range|enumerate|count)\(")
 _LOOPS_IN_C = re.compile(r"(?:\w+\.)?(?:sum|max|min|prod|reduce|sorted|list|tuple|dict|any|all|print|next)\(|.*\bmap\(")
+_WHOLE_NUMBERS = {int, np.int64, np.int32}
 _iteration_row = row_packer("turns")
+_counter_row = row_packer("counters")
 
 Transition = Callable[[Location, FrameType], None]
 """Something to do for one loop when the program goes from one location to another."""
@@ -35,6 +41,14 @@ class LiveLoop:
     call: Call
     span: LoopSpan
     in_module: bool
+    outer: "list[LiveLoop]"
+    """The loops around it, outermost first."""
+    counters: list[LoopCounter]
+    """The variables that may count it. The first that holds a whole number is the only one left from then on."""
+    value: int | None = None
+    """What that stood at as the running iteration began."""
+    trains: bool = False
+    """Whether a backward has run within it."""
     locations: int = 0
     """How many locations in the loop have called torch."""
     total_iterations: int = 0
@@ -46,12 +60,10 @@ class LiveLoop:
 
 
 class Loops:
-    def __init__(
-        self, log: Log, stacks: Stacks, on_iteration: Callable[[LiveLoop, Location, FrameType, int], None]
-    ) -> None:
+    def __init__(self, log: Log, stacks: Stacks) -> None:
         self._log = log
         self._stacks = stacks
-        self._on_iteration = on_iteration
+        self.on_turn: Callable[[LiveLoop, Location, FrameType, int], None] | None = None
         self._loops: dict[tuple[Call, LoopSpan], LiveLoop] = {}
         self._around: dict[Location, list[LiveLoop]] = {}
         self.last: Location | None = None
@@ -92,44 +104,66 @@ class Loops:
     def around(self, location: Location) -> list[LiveLoop]:
         """Return the loops that a location is in, outermost first.
 
-        Torch's own are of no interest. Those beneath omitted calls are left out too, since many frames share them.
+        Torch's own are of no interest. Those beneath omitted calls are left out too, since many frames share them. So are
+        those of an event loop, which only lets tasks take turns.
         """
         if location not in self._around:
-            loops = []
+            loops: list[LiveLoop] = []
             for outer in location.chain:
                 call = outer.call
+                if _is_coroutine(call):
+                    loops = [loop for loop in loops if loop.call.origin.user or _is_coroutine(loop.call)]
                 if not call.origin.internal and not call.is_shortened:
-                    loops += [self._loop(call, span) for span in call.bytecode.loops_around(outer.offset)]
+                    for span in call.bytecode.loops_around(outer.offset):
+                        loops.append(self._loop(call, span, loops))
             self._around[location] = loops
         return self._around[location]
 
-    def log_counters(self, time: int, location: Location, frame: FrameType) -> None:
-        """Read the variables that the loops count with, which also know of iterations that never called torch."""
-        records = self._log.notes.loops
-        counted = [loop for loop in self.around(location) if records[loop.id].counter]
-        if not counted:
-            return
-        frames = {outer.call: live for outer, live in live_frames(location, frame)}
-        for loop in reversed(counted):
-            if loop.call not in frames:  # it runs on the thread that started this one
-                continue
-            value = local_values(frames[loop.call]).get(records[loop.id].counter)
-            if type(value) is int and abs(value) < 1 << 62:
-                self._log.rows["counters"].extend((time, loop.id, value))
+    def note_training(self, location: Location) -> None:
+        for loop in self.around(location):
+            loop.trains = True
+
+    def counters_at_last_visit(self) -> dict[int, int]:
+        """Return the values of the variables that count the running loops, by the loops' numbers."""
+        loops = self.around(self.last) if self.last else []
+        return {loop.id: loop.value for loop in loops if loop.value is not None}
 
     def restart(self) -> None:
         self.last = None
         for loop in self._loops.values():
             loop.total_iterations = 0
 
-    def _loop(self, call: Call, span: LoopSpan) -> LiveLoop:
+    def _loop(self, call: Call, span: LoopSpan, outer: list[LiveLoop]) -> LiveLoop:
         if (call, span) not in self._loops:
             in_module = bool(call.caller and call.caller.caller_of(*compat.MODULE_CALL))
-            header = self._stacks.frame(call, span.start)
+            counters = call.bytecode.counters(span) if call.origin.user and not in_module else []
             records = self._log.notes.loops
-            self._loops[call, span] = LiveLoop(len(records), call, span, in_module)
-            records.append(Loop(header, call.depth, _counter_of(call, span), in_module))
+            self._loops[call, span] = LiveLoop(len(records), call, span, in_module, list(outer), counters)
+            records.append(Loop(self._stacks.frame(call, span.start), call.depth, "", in_module))
         return self._loops[call, span]
+
+    def _read_counter(self, loop: LiveLoop, location: Location, frame: FrameType) -> int | None:
+        """Return the value of the variable that counts a loop, if it has one."""
+        if not loop.counters:
+            return None
+        own = next((live for outer, live in live_frames(location, frame) if outer.call is loop.call), None)
+        variables = local_values(own) if own else {}
+        for counter in loop.counters:
+            value: Any = variables.get(counter.name)
+            if value is None and own and counter.name in own.f_code.co_names:
+                value = own.f_globals.get(counter.name)
+            if type(value) in _WHOLE_NUMBERS and abs(value) < 1 << 62:
+                if loop.value is None:
+                    self._choose_counter(loop, counter)
+                return int(value)
+        if not loop.total_iterations:
+            loop.counters = []
+        return None
+
+    def _choose_counter(self, loop: LiveLoop, counter: LoopCounter) -> None:
+        loop.counters = [counter]
+        records = self._log.notes.loops
+        records[loop.id] = structs.replace(records[loop.id], counter=counter.name)
 
     def _remember_transitions(
         self, last: Location | None, location: Location, known_depth: int
@@ -168,16 +202,20 @@ class Loops:
         order = after.call.bytecode.order
         if order(after.offset) < order(before.offset):
             return self._at_top_of_loop(loop, after, is_first=False)
-        if before is not after or _repeats_in_c(after):
-            return None
+        has_target = loop.value is not None and loop.counters[0].is_target
+        if_moved = partial(self._begin_if_counter_moved, loop) if has_target else None
+        if before is not after:
+            return if_moved if after.call.bytecode.may_skip(before.offset, after.offset) else None
+        if _repeats_in_c(after):
+            return if_moved
         beneath = depth + 1
         if len(last.chain) > beneath and len(location.chain) > beneath:
             is_shortened = last.chain[beneath].call.is_shortened or location.chain[beneath].call.is_shortened
             is_same_call = is_shortened and known_depth > beneath
             return None if is_same_call else partial(self._begin, loop, False)
         if last is location:
-            return partial(self._begin_if_alone, loop)
-        return None
+            return if_moved or partial(self._begin_if_alone, loop)
+        return if_moved
 
     def _at_top_of_loop(self, loop: LiveLoop, location: Location, is_first: bool) -> Transition:
         action = self._note_fetch if _fetches(loop, location) else self._begin
@@ -186,11 +224,39 @@ class Loops:
     def _begin(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType, time: int = 0) -> None:
         """Log the start of an iteration."""
         time = time or self.begins_at or self._log.now()
+        if loop.trains and not is_first:
+            is_first = self._begin_outer_loops_that_moved(loop, location, frame, time)
         self._log.rows["turns"].frombytes(_iteration_row(time, loop.id, loop.total_iterations, is_first))
+        self._log_counter(loop, location, frame, time)
+        for outer in loop.outer if is_first else ():
+            if outer.value is not None and not outer.counters[0].is_target:  # its body may have moved it on by now
+                self._log_counter(outer, location, frame, time)
         loop.total_iterations += 1
         loop.iteration = 0 if is_first else loop.iteration + 1
-        if not loop.in_module:
-            self._on_iteration(loop, location, frame, time)
+        if self.on_turn:
+            self.on_turn(loop, location, frame, time)
+
+    def _log_counter(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
+        loop.value = self._read_counter(loop, location, frame)
+        if loop.value is not None:
+            self._log.rows["counters"].frombytes(_counter_row(time, loop.id, loop.value))
+
+    def _begin_outer_loops_that_moved(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> bool:
+        """Return whether a loop has begun anew, because one around it has gone round without any call to torch."""
+        for position, outer in enumerate(loop.outer):
+            if outer.value is not None and self._has_moved(outer, location, frame):
+                self._begin(outer, False, location, frame, time)
+                for between in loop.outer[position + 1 :]:
+                    self._begin(between, True, location, frame, time)
+                return True
+        return False
+
+    def _has_moved(self, loop: LiveLoop, location: Location, frame: FrameType) -> bool:
+        return self._read_counter(loop, location, frame) not in (loop.value, None)
+
+    def _begin_if_counter_moved(self, loop: LiveLoop, location: Location, frame: FrameType) -> None:
+        if self._has_moved(loop, location, frame):
+            self._begin(loop, False, location, frame)
 
     def _note_fetch(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType) -> None:
         """Note when a fetch began. It begins an iteration only if there is an item, which shows when the body is reached."""
@@ -217,13 +283,8 @@ def _deepest_shared_call(last: Location, location: Location, known_depth: int) -
     return depth
 
 
-def _counter_of(call: Call, span: LoopSpan) -> str:
-    """Return the variable that a user's `for` loop counts with, or ''."""
-    if not span.is_for or not call.origin.user:
-        return ""
-    header = _text(call, call.bytecode.position(span.start).line)
-    match = _COUNTED.search(header)
-    return match[1] if match and match[1] != "_" else ""
+def _is_coroutine(call: Call) -> bool:
+    return bool(call.bytecode.code.co_flags & inspect.CO_COROUTINE)
 
 
 def _fetches(loop: LiveLoop, location: Location) -> bool:

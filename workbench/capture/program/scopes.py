@@ -79,6 +79,11 @@ class Scopes:
             holders += found[:_MAX_NAMES]
         return tuple(holders)
 
+    def names_of(self, tensors: list[Tensor]) -> tuple[str, ...]:
+        """Return the names of these very tensors, those of the innermost function first."""
+        names = [holder.name for tensor in tensors for holder in reversed(self.holders_of(tensor))]
+        return tuple(dict.fromkeys(names))
+
     def sharers_of(self, storage: int, site: int) -> Sharers:
         """Return every name of some memory, from the innermost frame out. This search is short, since it is not rare."""
         names = Names([*reversed(list(self._locals())), *self._globals()], _MAX_OBJECTS_AT_WRITE)

@@ -29,7 +29,7 @@ from workbench.capture.log import Log
 from workbench.capture.program.bytecode import Bytecode
 from workbench.capture.program.edited_files import find_in_file
 from workbench.capture.program.sources import CellFinder, CodeOrigin, origin_of, read_source
-from workbench.capture.tracebacks import STAND_IN
+from workbench.capture.tracebacks import STAND_IN, WIRE_FILES
 from workbench.trace.records import Frame, Source
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -188,7 +188,9 @@ class Stacks:
         self._frame_ids: dict[tuple[Bytecode, int, bool], int] = {}
         self._budget = NESTED_FRAMES
 
-    def restart(self) -> None:
+    def restart(self, stop: CodeType | None, find_cell: CellFinder | None) -> None:
+        self.stop = stop
+        self.find_cell = find_cell
         self._budget = NESTED_FRAMES
 
     def locate(self, frame: FrameType, mark: bool = True) -> Location:
@@ -205,7 +207,8 @@ class Stacks:
             code = current.f_code
             if code is self.stop and unmarked:
                 break
-            unmarked.append((current, code, found))
+            if code.co_filename not in WIRE_FILES:
+                unmarked.append((current, code, found))
             current = current.f_back or self.frame_above_thread(current)
         else:
             location = self.this_thread.started_at
@@ -273,7 +276,7 @@ class Stacks:
 
     def _call(self, caller: Location | None, frame: FrameType) -> Call:
         """Return the call that a frame is, given the location that it was called from."""
-        function = self._function(frame)
+        function = self.function(frame)
         key = id(function.bytecode.code)
         callees = caller.callees if caller else self._roots
         if key in callees:
@@ -301,7 +304,7 @@ class Stacks:
             omission.callees[code_id] = Call(self, omission, function)
         return omission.callees[code_id]
 
-    def _function(self, frame: FrameType) -> Function:
+    def function(self, frame: FrameType) -> Function:
         """Return what is known of a frame's code. Text that is compiled again and again is one function."""
         code = frame.f_code
         if id(code) not in self._by_code_id:
@@ -391,7 +394,8 @@ def live_frames(location: Location, frame: FrameType) -> Iterator[tuple[Location
 def _frames_from(frame: FrameType | None, stacks: Stacks) -> Iterator[FrameType]:
     """Yield a frame and those above it, with those of a backward that waits for this thread."""
     while frame is not None:
-        yield frame
+        if frame.f_code.co_filename not in WIRE_FILES:
+            yield frame
         frame = frame.f_back or stacks.frame_above_thread(frame)
 
 
@@ -413,6 +417,8 @@ def stand_in_for(location: Location, frame: FrameType) -> Callable[[Any, Any, An
     if frame.f_code.co_name == "handle_torch_function" and frame.f_back and frame.f_back.f_back:
         # The function that deferred to the mode is about to be called again, so the stand-in is for its caller.
         frame = frame.f_back.f_back
+    while frame.f_code.co_filename in WIRE_FILES and frame.f_back:
+        frame = frame.f_back
     if location.stand_in is None:
         file = frame.f_code.co_filename
         line = frame.f_lineno or 1

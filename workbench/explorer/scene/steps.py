@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workbench.explorer.graph.grid import Grid
 from workbench.explorer.graph.states import SaveState
-from workbench.explorer.timeline import IterationPhase, Part, Span
+from workbench.explorer.timeline import IterationPhase, Part
 from workbench.findings.words import printable
 from workbench.trace.tables import between
 
@@ -77,17 +77,11 @@ def stops_of(grid: Grid) -> list[Stop]:
     for span, column, last_moment in zip(timeline.stops, columns, last_moments, strict=True):
         if span.part is Part.ITERATIONS:
             number = span.first
-            stops.append(Stop(f"Iteration {number}", _counters(grid, span), number, True, column, last_moment))
+            counters = printable(grid.run.iterations.name_of(span.start).variables)
+            stops.append(Stop(f"Iteration {number}", counters, number, True, column, last_moment))
         else:
             stops.append(Stop(_TITLES[span.part], "", number, False, column, last_moment))
     return stops
-
-
-def _counters(grid: Grid, span: Span) -> str:
-    counters = grid.run.iterations.counters_in(span.start, span.end)
-    if [value for _, value in counters] == [span.first]:  # the title says as much
-        return ""
-    return printable(", ".join(f"{name} {value}" for name, value in counters))
 
 
 def moments_of(grid: Grid) -> list[SceneMoment]:

@@ -87,7 +87,7 @@ def _run_cells(job: Job, recorder: Recorder, supervisor: Supervisor, engine: Eng
     colab.do_without_the_browser()
 
     def start_recording() -> None:
-        options = Options(job.watches_nan, job.watch, job.values)
+        options = Options(job.watches_nan, job.watch, job.values, all=True)
         recorder.start(options, type(shell).run_code.__code__, shell.user_ns, Cells(shell).find)
 
     *earlier, last = job.cells
@@ -118,7 +118,7 @@ def _run_script(job: Job, recorder: Recorder, supervisor: Supervisor) -> BaseExc
     """Run the script and return its error. The recorder is left running."""
     target, *arguments = job.argv
     program = script.prepare(target, arguments, job.is_module)
-    recorder.start(Options(job.watches_nan), script.run.__code__, program.namespace, None)
+    recorder.start(Options(job.watches_nan, all=True), script.run.__code__, program.namespace, None)
     supervisor.begin_last("the script")
     error = script.run(program.code, program.namespace)
     if error is not None:

@@ -16,18 +16,24 @@ from workbench.findings.kinds.leak import growth
 from workbench.source import variables
 from workbench.source.stores import Store, find_store, in_place_store
 from workbench.trace.records import IN_CLOSURE, Holder, Owner, Snapshot
+from workbench.trace.tables import Ints, nodes_before
 
 
 @dataclass(kw_only=True)
 class Leak(Finding):
     loop: int
-    iteration_count: int
+    kept: growth.Made
+    """The nodes of the loop that are kept."""
     size: growth.GraphSize
     held: list[int]
     """The nodes of the tensors that are kept."""
     made: Event
     """Where the newest of them was made."""
     store: Store | None
+
+    @property
+    def iteration_count(self) -> int:
+        return self.kept.iteration_count
 
 
 class _Keeper(NamedTuple):
@@ -38,22 +44,56 @@ class _Keeper(NamedTuple):
     last_holder: Holder | None
 
 
+class _Alive(NamedTuple):
+    snapshot: Snapshot
+    nodes: Ints
+    """All that its tensors kept alive."""
+
+
 def find(context: Context) -> Iterator[Leak]:
     run = context.run
     loops = growth.loops_that_may_leak(run) if run.notes.snapshots else []
     loops = [loop for loop in loops if not _was_left_before_its_backward(context, loop)]
     if not loops:
         return
-    alive = {each.time: growth.kept_alive_by(run, list(each.nodes), each.time) for each in run.notes.snapshots}
+    snapshots = [_Alive(each, growth.kept_alive_by(run, list(each.nodes), each.time)) for each in run.notes.snapshots]
     by_statement: dict[object, Leak] = {}
     told: set[int] = set()
     for loop in loops:
-        for snapshot in growth.snapshots_with_growth(run, loop, alive):
-            for leak in _leaks(context, loop, snapshot):
-                if leak.store or told.isdisjoint(leak.held):
-                    by_statement.setdefault(leak.store.statement if leak.store else None, leak)
-                told.update(leak.held)
+        for leak in _leaks_of_loop(context, loop, snapshots):
+            if leak.store or told.isdisjoint(leak.held):
+                by_statement.setdefault(leak.store.statement if leak.store else None, leak)
+            told.update(leak.held)
     yield from (leak for leak in by_statement.values() if leak.store or len(by_statement) == 1)
+
+
+def _leaks_of_loop(context: Context, loop: int, snapshots: list[_Alive]) -> list[Leak]:
+    """Return the leaks that the snapshots show, the latest first.
+
+    A window of the last iterations grows too, until it is full. So whatever is once seen to let go of old graphs is no leak.
+    """
+    run = context.run
+    found: list[Leak] = []
+    letting_go: set[str] = set()
+    for position, (snapshot, alive) in enumerate(snapshots):
+        if not growth.has_grown_enough(run, snapshot, growth.made_in(run, loop, alive)):
+            continue
+        leaks = list(_leaks(context, loop, snapshot))
+        for leak in leaks:
+            later = [each for each in snapshots[position + 1 :] if _still_shows(context, loop, leak, each.snapshot)]
+            if any(growth.is_let_go(run, loop, leak.kept, snapshot.time, *each) for each in later):
+                letting_go.add(leak.name)
+        found = leaks + found
+    return [leak for leak in found if leak.name not in letting_go]
+
+
+def _still_shows(context: Context, loop: int, leak: Leak, snapshot: Snapshot) -> bool:
+    """Return whether a snapshot can tell what became of a leak. After the loop, its keeper may be gone altogether."""
+    last_turn = context.run.iterations.turns(loop)["time"][-1]
+    is_in_loop = (
+        nodes_before(snapshot.time) <= nodes_before(last_turn) and snapshot is not context.run.notes.snapshots[-1]
+    )
+    return is_in_loop or any(holder.general_name == leak.name for _, holder in snapshot.holders)
 
 
 def _was_left_before_its_backward(context: Context, loop: int) -> bool:
@@ -135,7 +175,7 @@ def _leaks(context: Context, loop: int, snapshot: Snapshot) -> Iterator[Leak]:
             names=[keeper.name] if keeper.name else [],
             carried=[CitedLine(*line, newest.time) for line in lines if line],
             loop=loop,
-            iteration_count=made.iteration_count,
+            kept=made,
             size=growth.size_of(run, loop, keeper.held, snapshot.time),
             held=keeper.held,
             made=newest,

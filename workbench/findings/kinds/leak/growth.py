@@ -6,11 +6,8 @@ import numpy as np
 
 from workbench.analysis.edges import weight_of
 from workbench.analysis.run import Run
-from workbench.trace.records import Snapshot
-from workbench.trace.tables import NONE, Ints
-
-LEAST_ITERATIONS = 10
-"""A graph that has grown for fewer iterations is not called a leak."""
+from workbench.trace.records import LEAKING_ITERATIONS, Snapshot
+from workbench.trace.tables import NONE, Ints, between
 
 
 class Made(NamedTuple):
@@ -33,7 +30,7 @@ class GraphSize(NamedTuple):
 def loops_that_may_leak(run: Run) -> list[int]:
     """Return the loops that ran long enough and are no part of a forward pass, outer loops first."""
     iterations = run.trace.turns[run.trace.turns["time"] >= run.notes.start]
-    long_enough = np.unique(iterations["loop"][iterations["number"] >= LEAST_ITERATIONS - 1]).tolist()
+    long_enough = np.unique(iterations["loop"][iterations["number"] >= LEAKING_ITERATIONS - 1]).tolist()
     candidates = [loop for loop in long_enough if _may_leak(run, loop)]
     headers = {run.notes.loops[loop].header for loop in candidates}
     # One loop statement is a loop of its own for each chain of calls that reaches it.
@@ -80,23 +77,17 @@ def made_in(run: Run, loop: int, nodes: Ints) -> Made:
 def has_grown_enough(run: Run, snapshot: Snapshot, made: Made) -> bool:
     """A snapshot in the middle of a loop is taken as its tenth iteration begins, and so has seen one fewer."""
     is_last = snapshot is run.notes.snapshots[-1]
-    return made.iteration_count >= (LEAST_ITERATIONS if is_last else LEAST_ITERATIONS - 1)
+    return made.iteration_count >= (LEAKING_ITERATIONS if is_last else LEAKING_ITERATIONS - 1)
 
 
-def snapshots_with_growth(run: Run, loop: int, alive: dict[int, Ints]) -> list[Snapshot]:
-    """Return the snapshots that show growth, the last first, back to one which shows that old iterations were let go."""
-    iterations = run.iterations.turns(loop)
-    found = []
-    for snapshot in reversed(run.notes.snapshots):
-        made = made_in(run, loop, alive[snapshot.time])
-        loop_starts = iterations[(iterations["first"] == 1) & (iterations["time"] < snapshot.time)]["number"]
-        if not has_grown_enough(run, snapshot, made) or not len(loop_starts):
-            continue
-        oldest, newest = made.iterations.min(), made.iterations.max()
-        if oldest - loop_starts[-1] > newest - oldest:
-            break
-        found.append(snapshot)
-    return found
+def is_let_go(run: Run, loop: int, made: Made, time: int, later: Snapshot, alive_then: Ints) -> bool:
+    """Return whether a later snapshot, in the same run of the loop, shows that some of the older iterations have died."""
+    turns = between(run.iterations.turns(loop), time, later.time)
+    if turns["first"].any():
+        return False
+    kept = np.unique(made.iterations)
+    older = kept[: len(kept) // 2]
+    return not np.isin(older, made.iterations[np.isin(made.nodes, alive_then)]).all()
 
 
 def repeats_weights(run: Run, loop: int, made: Made) -> bool:

@@ -1,4 +1,4 @@
-"""The card of a gradient that is not finite."""
+"""The card of a loss or a gradient that is not finite."""
 
 import re
 
@@ -13,6 +13,8 @@ _OPERANDS = {"self": "its input", "other": "its second input", "result": "its re
 _KEEP_AWAY = "Keep that operation's input away from such values, before the operation and not after it."
 _MASK_FIRST = "Mask or replace the values that are not finite before they enter the loss, not after."
 _SKIPPED = "The GradScaler skips each such step and lowers its scale, which cannot help here."
+_FIRST_BAD_LOSS = "the first backward of a loss that is not finite"
+_WATCH = "Run again with --nan to find the operation that did it."
 _USUAL_REPAIRS = {
     "exp": "Work with logarithms: log_softmax, logsumexp and softplus do not overflow.",
     "softmax|log_softmax|multi_head_attention_forward": "If a whole row is masked, leave it out or keep one entry unmasked.",
@@ -37,7 +39,7 @@ def _of_loss(context: Context, finding: NotFinite, loss: NonFiniteValue) -> Card
         headline=f"{capitalized(operation)} makes a value that is NaN or infinite, and the loss inherits it.",
         rows=[
             phrases.row("made", finding.saved, f"its result came out as {loss.produced}"),
-            phrases.row("reached", finding.backward, "the first backward of a loss that is not finite"),
+            phrases.row("reached", finding.backward, _FIRST_BAD_LOSS),
         ],
         cause="Whatever is computed from such a value is NaN or infinite too, up to the loss.",
         details=[f"first seen in {quoted(loss.call)}"],
@@ -49,6 +51,14 @@ def _of_loss(context: Context, finding: NotFinite, loss: NonFiniteValue) -> Card
         card.cause = f"Where it went wrong, its {were} {'; and '.join(loss.inputs)}. {card.cause}"
     if loss.how != "computed":
         card.usual_repair = _MASK_FIRST
+    if loss.how == "saved":
+        given = named(loss.names[:1]) or f"an input of {operation}"
+        card.headline = f"The loss is NaN or infinite, and {given} already was."
+        card.rows[0] = phrases.row("read", finding.saved, f"it has {loss.produced}")
+        card.details = []
+        card.gaps.append(
+            f"That is the first such value that was kept for backward. Where it came from was not seen. {_WATCH}"
+        )
     if loss.how == "given":
         given = named(loss.names[:1]) or f"An input of {operation}"
         card.headline = f"{given} holds values that are NaN or infinite, and the loss inherits them."
@@ -62,7 +72,15 @@ def _of_gradient(context: Context, finding: NotFinite) -> Card:
     gradient = f"the gradient of {named(finding.names, 1)}" if finding.names else "a gradient"
     reached = phrases.row("reached", finding.backward, "the first backward with a NaN or infinite gradient")
     if finding.saved is None:
-        gap = "Operations were not being watched yet. Run again with --nan to find the one that did it."
+        gap = f"Operations were not being watched yet. {_WATCH}"
+        if not record.loss_was_finite and not record.weights:
+            reached = phrases.row("reached", finding.backward, _FIRST_BAD_LOSS)
+            return Card(
+                "The loss is NaN or infinite, though its gradients are finite.",
+                [reached],
+                "The cause was not seen.",
+                gaps=[gap],
+            )
         return Card(f"{capitalized(gradient)} is NaN or infinite.", [reached], "The cause was not seen.", gaps=[gap])
 
     operation = phrases.operation(finding.saved.time)

@@ -1,4 +1,4 @@
-"""Finds the first backward with a gradient that is not finite, and the operation to blame."""
+"""Finds the first backward with a loss or a gradient that is not finite, and the operation to blame."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,13 +21,11 @@ def find(context: Context) -> Iterator[NotFinite]:
     records = context.run.notes.non_finite
     if not records:
         return
-    first, last = records[0], records[-1]
-    # A later backward explains the first only if its forward was sound: after a step on NaN, everything is NaN.
-    told = last if last.node is not None and last.forward_was_finite else first
+    first = records[0]
+    told = max(records, key=lambda record: _worth(record, record is first))
     saved = None if told.node is None else node_event(context.trace, told.node)
-    if first.loss:
-        told = first
-        saved = moment_event(first.loss.made)
+    if told.loss:
+        saved = moment_event(told.loss.made)
     yield NotFinite(
         time=first.backward,
         names=context.run.weight_names(first.weights),
@@ -36,3 +34,12 @@ def find(context: Context) -> Iterator[NotFinite]:
         backward=backward_event(context.trace, first.backward),
         record=told,
     )
+
+
+def _worth(record: NonFinite, is_first: bool) -> tuple[int, bool]:
+    """Return how well a record explains the first bad backward. After a step on NaN, a later forward pass is all NaN."""
+    if record.loss and record.loss.how != "saved":
+        return 3, is_first
+    if record.node is not None and record.forward_was_finite:
+        return 2, is_first
+    return int(is_first), is_first

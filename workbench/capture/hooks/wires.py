@@ -1,0 +1,125 @@
+"""Lays a *wire* on each method of a tensor, on each function of `torch` and `torch.nn.functional`, and on calling a module.
+
+A wire is a descriptor. It tells that its attribute is being looked up, and hands out the original. So the call itself has no
+frame of ours, and a function keeps its identity. `tripwires` says what this is for.
+"""
+
+import importlib
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.capture import compat
+from workbench.capture.detail.call_kinds import is_ignored
+from workbench.capture.hooks.patch import Function, Patch
+
+_OPERATORS = re.compile(
+    r"__([ir]?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)|[lg][te]|neg|setitem|array|dlpack|float)__"
+)
+"""`__getitem__` has no wire, because Python would take tensors for sequences from then on."""
+_FUNCTION_TYPES = (BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType)
+_GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode")
+_MODULES = (torch, torch.nn.functional)
+
+Lookup = Callable[[], Function | None]
+"""Is told of a lookup, two frames below the one that makes it. It may return a function through which to make the call."""
+
+
+class _MethodWire:
+    def __init__(self, on_lookup: Lookup, original: Any) -> None:
+        self._on_lookup = on_lookup
+        self._original = original
+
+    @compat.not_interrupted_on_entry  # torch looks its methods up on the class, and drops any error in that
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        call = self._on_lookup()
+        method = self._original.__get__(instance, owner)
+        return method if call is None else partial(call, method)
+
+
+class _PropertyWire(_MethodWire):
+    @compat.not_interrupted_on_entry
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        call = self._on_lookup()
+        return call(self._original.__get__, instance) if call else self._original.__get__(instance)
+
+    def __set__(self, instance: object, value: object) -> None:
+        call = self._on_lookup()
+        return call(self._original.__set__, instance, value) if call else self._original.__set__(instance, value)
+
+
+class _FunctionWire:
+    """Stands on the class of a module, where it comes before the module's own namespace."""
+
+    def __init__(self, on_lookup: Lookup, module: ModuleType, name: str) -> None:
+        self._on_lookup = on_lookup
+        self._namespace = vars(module)
+        self._name = name
+
+    def __get__(self, module: object, owner: type | None = None) -> Any:
+        if self._name not in self._namespace:
+            raise AttributeError(self._name)
+        call = self._on_lookup()
+        function = self._namespace[self._name]
+        return function if call is None else partial(call, function)
+
+    def __set__(self, module: object, value: object) -> None:
+        self._namespace[self._name] = value
+
+    def __delete__(self, module: object) -> None:
+        del self._namespace[self._name]
+
+
+class _WiredModule(ModuleType):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let `cloudpickle` and `dill` pickle this as they do a plain module."""
+        return importlib.import_module, (self.__name__,)
+
+
+class Wires:
+    def __init__(self, on_lookup: Lookup) -> None:
+        self._on_lookup = on_lookup
+        self._patches: list[Patch] = []
+
+    @property
+    def are_laid(self) -> bool:
+        return bool(self._patches)
+
+    def lay(self) -> None:
+        """Lay the wires, or lay again those that a library has replaced for a while, as `torch.fx` does."""
+        if not self._patches:
+            methods: list[tuple[type, str]] = [(Tensor, name) for name in _functions_of(Tensor)]
+            methods += [(torch.nn.Module, "__call__"), (torch.autograd.graph.saved_tensors_hooks, "__enter__")]
+            self._patches = [Patch(owner, name, partial(_MethodWire, self._on_lookup)) for owner, name in methods]
+            self._patches.append(Patch(Tensor, "data", partial(_PropertyWire, self._on_lookup)))
+        for patch in self._patches:
+            patch.apply()
+        for module in _MODULES:
+            if type(module) is ModuleType:
+                wires = {name: _FunctionWire(self._on_lookup, module, name) for name in _functions_of(module)}
+                module.__class__ = type("module", (_WiredModule,), wires)
+
+    def remove(self) -> None:
+        for patch in self._patches:
+            patch.undo()
+        for module in _MODULES:
+            if isinstance(module, _WiredModule):
+                module.__class__ = ModuleType  # type: ignore[assignment]
+        self._patches = []
+
+
+@cache
+def _functions_of(owner: type | ModuleType) -> list[str]:
+    """Return the names of those functions of a class or module which may compute, write or switch gradients off."""
+    members = {**vars(compat.TensorBase), **vars(owner)} if owner is Tensor else vars(owner)
+    names = [name for name, member in members.items() if type(member) in _FUNCTION_TYPES or name in _GRAD_MODES]
+    return [name for name in names if (_OPERATORS.fullmatch(name) if name.startswith("__") else not is_ignored(name))]

@@ -1,0 +1,125 @@
+"""What a check is: a probe, which is told of the events that it cares about, and keeps its own state.
+
+The events hold frames, tensors and graphs, so a probe must not keep one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from threading import get_ident
+from types import FrameType
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+from torch import Tensor
+
+from workbench.capture.compat import Node, next_sequence_nr
+from workbench.capture.live.backward_graph import BackwardGraph
+from workbench.capture.live.nodes import Leaf
+from workbench.capture.parts import Part
+from workbench.capture.program.loops import LiveLoop
+from workbench.capture.program.stacks import Location
+from workbench.options import Options
+from workbench.trace.records import Moment
+
+_Arguments = ParamSpec("_Arguments")
+
+
+@dataclass(slots=True, eq=False)
+class RunningBackward:
+    location: Location
+    frame: FrameType
+    roots: list[Node]
+    retain_graph: bool
+    create_graph: bool
+    graph: BackwardGraph
+    leaves: list[Leaf]
+    """Those that get a gradient. The leaves of the backwards within this one are added as those end."""
+    outer: "RunningBackward | None"
+    """The backward within which this one runs, as a reentrant checkpoint's does."""
+    outputs: Sequence[Any]
+    inputs: Sequence[Any]
+    """What the gradients are asked for. Empty for a plain backward."""
+    thread: int = field(default_factory=get_ident)
+    """The thread that started it, or that started the outermost backward around it."""
+    next_number: int = field(default_factory=next_sequence_nr)
+    """The next sequence number of the backward's own thread, as it began."""
+    failed_at: int | None = None
+    """The id of the node that raised, once a probe has found it."""
+    clean_ups: list[Callable[[], None]] = field(default_factory=list)
+    """What has to be done when it is over, even if the recording has ended meanwhile."""
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.graph.time, self.location.site)
+
+
+class RunningStep(NamedTuple):
+    """The update of one group of parameters by one of torch's optimizers."""
+
+    moment: Moment
+    location: Location
+    frame: FrameType
+    parameters: Sequence[Tensor]
+    weights: list[int]
+    versions: list[int]
+    """Those that the parameters had before."""
+
+
+class TorchCall(NamedTuple):
+    name: str
+    arguments: list[Any]
+    result: Any
+    location: Location
+    frame: FrameType
+
+
+class Probe(Part):
+    def begin(self, options: Options) -> None:
+        """A recording begins. This comes again for each one that begins within it."""
+
+    def on_turn(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
+        """A loop that is not inside a module has begun an iteration."""
+
+    def on_new_place(self) -> None:
+        """Torch is about to be called from a place that has never called it."""
+
+    def after_call(self, call: TorchCall) -> None:
+        """A call has computed something. Only those in `GradScaler.scale` are told, unless `wants_results` is set."""
+
+    def before_write(self, tensors: Sequence[Tensor]) -> None:
+        """A call or a step is about to write to these tensors."""
+
+    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
+        """A call that is no step has written to a tensor."""
+
+    def before_backward(self, run: RunningBackward) -> None:
+        """The graph has been walked, and the engine is about to run it."""
+
+    def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
+        """A backward has gone well. Only `autograd.grad` has `returned` gradients; others leave them on the leaves."""
+
+    def after_failure(self, run: RunningBackward, error: BaseException) -> None:
+        """A backward has raised."""
+
+    def before_step(self, step: RunningStep) -> None: ...
+
+    def after_step(self, step: RunningStep) -> None: ...
+
+    def finish(self, variables: Mapping[str, Any]) -> None:
+        """The trace is about to be taken. These are the variables that the program has left."""
+
+
+class Probes:
+    """Tells each event to the probes that have a method for it, in their order."""
+
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        self._listeners = {
+            event: [getattr(probe, name) for probe in probes if getattr(type(probe), name) is not event]
+            for name, event in vars(Probe).items()
+            if not name.startswith("_")
+        }
+
+    def tell(
+        self, event: Callable[Concatenate[Probe, _Arguments], None], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> None:
+        for listener in self._listeners[event]:
+            listener(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""The probe for NaN and infinity, with its ways of finding where they began."""

@@ -1,0 +1,1 @@
+"""What is done at every backward and every step, also while the recorder rests."""

@@ -1,0 +1,132 @@
+"""Logs each run of the autograd engine with its graph, and tells the probes of it."""
+
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from workbench.capture import compat
+from workbench.capture.live.backward_graph import nodes_of_outputs, walk_backward
+from workbench.capture.live.nodes import SAVES_PER_WALK
+from workbench.capture.live.other_threads import nodes_of
+from workbench.capture.live.saves import RunningGraph, running_graphs, tensors_in
+from workbench.capture.log import row_packer
+from workbench.capture.parts import Part, Parts
+from workbench.capture.probe import Probe, Probes, RunningBackward
+from workbench.capture.schedule import Budget
+from workbench.capture.sentinel.rounds import Rounds
+from workbench.trace.tables import FIRST_TIME, NEVER
+
+_SECONDS_PER_SAVING_NODE = 5e-6
+_backward_row = row_packer("backwards")
+
+
+class Backwards(Part):
+    def __init__(self, parts: Parts, probes: Probes, rounds: Rounds) -> None:
+        super().__init__(parts)
+        self._probes = probes
+        self._rounds = rounds
+        self._running: list[RunningBackward] = []
+        self._budget_for_saves = Budget()
+        """Only the explorer needs the saved tensors of a healthy graph."""
+
+    def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward:
+        """Walk the graph that a backward is about to run. `args` are those of the engine."""
+        outputs, gradients, retain_graph, create_graph, inputs = args[:5]
+        roots = nodes_of_outputs(outputs)
+        operands = roots + nodes_of(tensors_in(gradients)) if create_graph else roots
+        location = self._position.locate(frame, operands)
+        self._position.loops.note_training(location)
+        self._graphs.live_tensors.catch_up()
+        with_saves = retain_graph or self._schedule.never_rests or self._budget_for_saves.is_open()
+        graph = walk_backward(self._graphs.nodes, self._log.now(), roots, inputs, with_saves)
+        if with_saves:
+            self._budget_for_saves.spend(min(len(graph.runs), SAVES_PER_WALK) * _SECONDS_PER_SAVING_NODE)
+        leaves = [leaf for leaf in graph.walk.held_leaves if graph.targets is None or leaf.accumulator in graph.targets]
+        outer = self._outer_backward() if compat.inside_backward() else None
+        flags = (bool(retain_graph), bool(create_graph))
+        run = RunningBackward(location, frame, roots, *flags, graph, leaves, outer, outputs, inputs)
+        if self._ends_a_round(run):
+            self._rounds.look_at(graph, location.site)
+        if outer:
+            run.thread = outer.thread
+        else:
+            self._position.stacks.backward_thread = get_ident()
+            self._graphs.other_threads.backward_roots = operands
+        self._running.append(run)
+        running_graphs[id(run)] = RunningGraph(run.thread, graph.walk.ids)
+        self._position.enclosing_sites.append(location.site)
+        return run
+
+    def _outer_backward(self) -> RunningBackward | None:
+        """Return the innermost backward that this thread has started. One of the engine's own threads has started none."""
+        running = list(self._running)
+        candidates = [run for run in running if run.thread == get_ident()] or running
+        return candidates[-1] if candidates else None
+
+    def _ends_a_round(self, run: RunningBackward) -> bool:
+        return run.outer is None and self._log.on_recorded_thread()
+
+    def end(self, run: RunningBackward, result: object, error: BaseException | None) -> None:
+        """Log a backward that has returned or raised."""
+        graphs = self._graphs
+        made_nodes_here = compat.next_sequence_nr() > run.next_number
+        returned = tensors_in(result)
+        self._position.assign_unseen_nodes()
+        if run.create_graph and error is None:
+            self._adopt_derivatives(run, returned, made_nodes_here)
+        self._position.enclosing_sites.pop()
+        if error is None:
+            graphs.live_tensors.add(returned)
+        else:
+            self._probes.tell(Probe.after_failure, run, error)
+        if not run.retain_graph:
+            self._note_freed(run, has_failed=error is not None)
+        if run.outer:
+            run.outer.leaves += [leaf for leaf in run.leaves if compat.gradient_of(leaf.tensor) is not None]
+        else:
+            graphs.live_tensors.note_backward()
+        self._log_row(run, has_failed=error is not None)
+        if error is None:
+            self._probes.tell(Probe.after_backward, run, returned)
+        if self._ends_a_round(run):
+            self._rounds.begin_next()
+
+    def _adopt_derivatives(self, run: RunningBackward, returned: list[Any], made_nodes_here: bool) -> None:
+        """Give ids to the graphs of the gradients, unless the recorded thread has made them all, as it does on the CPU."""
+        leaves = [leaf.tensor for leaf in run.graph.walk.held_leaves + run.leaves]
+        gradients = returned or tensors_in([compat.gradient_of(leaf) for leaf in leaves])
+        is_on_cpu = all(tensor.is_cpu for tensor in gradients + leaves)
+        if not (made_nodes_here and self._log.on_recorded_thread() and is_on_cpu):
+            self._graphs.other_threads.adopt_unseen(nodes_of(gradients), run.location.site)
+
+    def _note_freed(self, run: RunningBackward, has_failed: bool) -> None:
+        """Note the nodes that have run. The engine runs the newest first, so after a failure those are the newer ones."""
+        graphs = self._graphs
+        nodes = list(run.graph.runs.values())
+        if has_failed:
+            nodes = [node for node in nodes if run.failed_at is not None and node > run.failed_at]
+        graphs.nodes.mark_freed(nodes, run.graph.time)
+        graphs.silent.forget(nodes)
+        if graphs.hidden.by_node:
+            graphs.hidden.forget(graphs.hidden.by_node.keys() & nodes)
+
+    def _log_row(self, run: RunningBackward, has_failed: bool) -> None:
+        notes = self._log.notes
+        graph = run.graph
+        seen_being_made = filter(FIRST_TIME.__le__, graph.runs.values())
+        oldest = min(seen_being_made, default=NEVER)
+        root = graph.walk.ids[run.roots[0]] if run.roots else 0
+        flags = (run.retain_graph, run.create_graph, has_failed)
+        row = _backward_row(graph.time, notes.backward_count, run.location.site, root, oldest, len(graph.runs), *flags)
+        self._log.rows["backwards"].frombytes(row)
+        notes.backward_count += 1
+
+    def release(self, run: RunningBackward) -> None:
+        """Let go of a backward's graph, even if the recording has ended meanwhile."""
+        self._running.remove(run)
+        del running_graphs[id(run)]
+        if not run.outer:
+            self._position.stacks.backward_thread = None
+            self._graphs.other_threads.backward_roots = []
+        while run.clean_ups:
+            run.clean_ups.pop()()

@@ -1,0 +1,155 @@
+"""Makes up for what the recorder does not see at rest: which line made each node, and which tensors are alive.
+
+A round that was watched whole is remembered under its graph's signature. A round at rest that has the same signature has
+called torch only from known places, and has made the same operations in the same order on the same parameters. So its nodes
+are given the sites of the remembered round. Any other graph wakes the recorder, and gets sites only as far as it agrees with
+remembered ones. A card says so when it shows a line that was found in this way.
+"""
+
+import weakref
+from array import array
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from workbench.capture.live.backward_graph import BackwardGraph
+from workbench.capture.live.young_tensors import YoungTensors
+from workbench.capture.parts import Part, Parts
+from workbench.capture.periodic import PeriodicTasks
+from workbench.trace.tables import DTYPES, NONE, Rows, node_id
+
+_MAX_REMEMBERED_NODES = 1 << 20
+_NODES_FOR_A_ROUND = 256
+"""What remembering a round costs besides its nodes."""
+
+
+class _Round(NamedTuple):
+    sites: "array[int]"
+    operations: "array[int]"
+    module_calls: Rows
+    """Their times count from the round's first node."""
+
+
+class Rounds(Part):
+    def __init__(self, parts: Parts, periodic_tasks: PeriodicTasks) -> None:
+        super().__init__(parts)
+        self._periodic_tasks = periodic_tasks
+        self.prepare_rest: Callable[[], bool] = bool
+        """Is asked before a rest begins, and returns whether it may."""
+        self._known: dict[int, list[_Round]] = {}
+        """By their signatures. One that has several rounds does not tell its lines, and is always watched."""
+        self._remembered_nodes = 0
+        self._longest = 0
+        self._first = self._graphs.nodes.end()
+        """The position of the running round's first node."""
+        self._first_module_call = 0
+        self._has_sites = False
+        """Whether the running round has been given those of a remembered one."""
+        self._young_tensors = YoungTensors()
+        self._schedule.on_wake = self._recall_beginning
+        self._graphs.live_tensors.catch_up = self._find_new_tensors
+
+    def look_at(self, graph: BackwardGraph, site: int) -> None:
+        """Compare the graph that ends this round with those of earlier rounds."""
+        schedule = self._schedule
+        is_whole = schedule.has_watched_round and self._first >= self._graphs.nodes.base
+        if schedule.is_resting:
+            signature = self._signature(graph, site)
+            known = self._known.get(signature, ())
+            if len(known) == 1:
+                self._take_sites(known[0], known[0].sites)
+            else:
+                schedule.note_new(signature)
+        elif schedule.is_long_run and is_whole and not self._remember(self._signature(graph, site)):
+            schedule.keep_watching(len(self._known))  # the more shapes a graph has had, the more are still to come
+
+    def begin_next(self) -> None:
+        """End a round, and begin the next one either watched or at rest."""
+        schedule = self._schedule
+        can_rest = schedule.end_round() and not self._guard.watched_threads
+        if can_rest and not schedule.is_resting:
+            can_rest = self.prepare_rest()
+            self._young_tensors = YoungTensors()
+        schedule.begin_round(at_rest=can_rest)
+        self._periodic_tasks.run()
+        self._first = self._graphs.nodes.end()
+        self._first_module_call = len(self._log.rows["module_calls"])
+        self._has_sites = False
+
+    def is_too_long(self) -> bool:
+        """Return whether the running round has made more nodes than any that is remembered."""
+        return self._graphs.nodes.end() - self._first > self._longest
+
+    def _signature(self, graph: BackwardGraph, site: int) -> int:
+        start = node_id(self._first)
+        ids = graph.walk.ids
+        positions = [node - start for node in ids.values() if node >= start]
+        parameters = [leaf.weight for leaf in graph.walk.held_leaves if type(leaf.tensor) is not Tensor]
+        return hash((site, self._graphs.nodes.end() - self._first, *map(type, ids), *positions, *parameters))
+
+    def _remember(self, signature: int) -> bool:
+        """Remember the running round. Return whether its signature was known already, with these sites and no others."""
+        nodes = self._graphs.nodes
+        sites = nodes.sites[self._first - nodes.base :]
+        known = self._known.setdefault(signature, [])
+        if any(each.sites == sites for each in known):
+            return len(known) == 1
+        self._remembered_nodes += len(sites) + _NODES_FOR_A_ROUND
+        if self._remembered_nodes > _MAX_REMEMBERED_NODES:
+            self._known.clear()
+            self._remembered_nodes = 0
+        calls = np.frombuffer(self._log.rows["module_calls"][self._first_module_call :], DTYPES["module_calls"])
+        calls["time"] -= node_id(self._first)
+        known.append(_Round(sites, nodes.operations[self._first - nodes.base :], calls))
+        self._longest = max(self._longest, len(sites))
+        return False
+
+    def _take_sites(self, known: _Round, sites: "array[int]") -> None:
+        """Give the first nodes of the running round these sites, with the calls of modules that a remembered one made."""
+        nodes = self._graphs.nodes
+        start = self._first - nodes.base
+        nodes.sites[start : start + len(sites)] = sites
+        calls = known.module_calls.copy()
+        calls["time"] += node_id(self._first)
+        if len(sites) < len(known.sites):
+            calls = calls[calls["time"] < node_id(self._first + len(sites))]
+        self._log.rows["module_calls"].frombytes(calls.tobytes())
+        self._has_sites = True
+
+    def _recall_beginning(self) -> None:
+        """Give sites to the nodes that this round made at rest, where the remembered rounds that fit best all agree."""
+        self._position.assign_unseen_nodes()
+        self._find_new_tensors(is_waking=True)
+        if self._has_sites:
+            return
+        nodes = self._graphs.nodes
+        nodes.walk(self._graphs.live_tensors.roots(), revisit=False, with_saves=False)  # this notes their operations
+        start = self._first - nodes.base
+        operations = np.array(nodes.operations[start:])
+        candidates = [(_agreement(operations, each), each) for known in self._known.values() for each in known]
+        length = max(length for length, _ in candidates)
+        best = [each for its_length, each in candidates if its_length == length]
+        choices = np.array([each.sites[:length] for each in best], np.intc)
+        seen = np.array(nodes.sites[start : start + length], np.intc)
+        sites = np.where((seen == NONE) & (choices == choices[0]).all(axis=0), choices[0], seen)
+        self._take_sites(best[0], array("i", sites.tolist()))
+
+    def _find_new_tensors(self, is_waking: bool = False) -> None:
+        """Add the tensors with a graph that were made at rest, and that no call has shown us, to the live ones."""
+        if (self._schedule.is_resting or is_waking) and self._log.on_recorded_thread():
+            began = perf_counter()
+            self._graphs.live_tensors.recent += map(weakref.ref, self._young_tensors.with_new_graphs())
+            self._schedule.budget.gain(perf_counter() - began)  # where this search is dear, watching is the better way
+
+
+def _agreement(operations: Rows, known: _Round) -> int:
+    """Return how many nodes there are up to the last whose operation is that of the remembered round, before any differs."""
+    length = min(len(operations), len(known.operations))
+    ours = operations[:length]
+    theirs = np.array(known.operations[:length])
+    are_known = (ours != NONE) & (theirs != NONE)
+    first_difference = np.flatnonzero(are_known & (ours != theirs)).min(initial=length)
+    return int(np.flatnonzero(are_known[:first_difference]).max(initial=-1)) + 1

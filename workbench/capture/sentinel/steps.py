@@ -1,0 +1,71 @@
+"""Logs an optimizer's step as one event, without a look at the many calls that it makes."""
+
+from collections.abc import Sequence
+from types import FrameType
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from workbench.capture.compat import storage_of
+from workbench.capture.log import row_packer
+from workbench.capture.parts import Part, Parts
+from workbench.capture.probe import Probe, Probes, RunningStep
+from workbench.trace.records import Change, Moment
+from workbench.trace.tables import NONE, Wrote
+
+_STEP = int(Wrote.STEP)  # arithmetic on flags is slow
+_UNVERSIONED_STEP = int(Wrote.STEP | Wrote.UNVERSIONED)
+_write_row = row_packer("writes")
+
+
+class Steps(Part):
+    def __init__(self, parts: Parts, probes: Probes) -> None:
+        super().__init__(parts)
+        self._probes = probes
+
+    def begin(self, frame: FrameType, parameters: Sequence[Tensor], optimizer: object) -> RunningStep:
+        location = self._position.locate(frame)
+        self._probes.tell(Probe.before_write, parameters)
+        moment = Moment(self._log.now(), location.site)
+        if isinstance(optimizer, Optimizer):
+            self._graphs.optimizers.note_step(optimizer, moment, found_gradients=bool(parameters))
+        add_weight = self._graphs.weights.add
+        weights = [add_weight(tensor, storage_of(tensor)) for tensor in parameters]
+        step = RunningStep(moment, location, frame, parameters, weights, [tensor._version for tensor in parameters])
+        self._probes.tell(Probe.before_step, step)
+        return step
+
+    def end(self, step: RunningStep, name: str, learning_rate: object) -> None:
+        """Log the step, once the update is over."""
+        silent = self._graphs.silent
+        self._position.assign_unseen_nodes(site=step.moment.site)  # a differentiable optimizer makes nodes
+        moved_every_version = self._log_writes(step, name)
+        may_be_silent = silent.unchecked_saves or not moved_every_version
+        if may_be_silent and (isinstance(learning_rate, Tensor) or learning_rate != 0):
+            silent.index(step.moment.site)
+            change = Change(step.moment.time, step.moment.site, name)
+            for tensor, before in zip(step.parameters, step.versions, strict=True):
+                silent.after_step(tensor, tensor._version != before, change)
+        self._probes.tell(Probe.after_step, step)
+
+    def _log_writes(self, step: RunningStep, name: str) -> bool:
+        """Log one write for each parameter. Return whether all their versions moved, which a fused step omits."""
+        time = step.moment.time
+        site = step.moment.site
+        call = self._log.word(name)
+        versions = self._graphs.weights.versions
+        add_row = self._log.rows["writes"].frombytes
+        moved_every_version = True
+        for tensor, weight, before in zip(step.parameters, step.weights, step.versions, strict=True):
+            after = tensor._version
+            if weight != NONE:
+                if versions[weight] != before:
+                    self._graphs.weights.check_version(weight, before, NONE, time - 1)
+                versions[weight] = after
+            flags = _STEP
+            if after == before:
+                flags = _UNVERSIONED_STEP
+                moved_every_version = False
+            add_row(_write_row(time, time, 1, site, call, storage_of(tensor), weight, before, after, flags, 0))
+        self._log.notes.write_count += len(step.parameters)
+        return moved_every_version
