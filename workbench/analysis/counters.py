@@ -84,7 +84,7 @@ class Counters:
     ) -> IterationName:
         """Return the name of a moment within some loops. If `main` is among them, `number` is that loop's count."""
         records = self._trace.notes.loops
-        named = [loop for loop in loops if loop in values and loop < len(records) and records[loop].counter.strip("_")]
+        named = [loop for loop in loops if loop in values and loop < len(records) and records[loop].counter]
         counters = tuple((records[loop].counter, values[loop]) for loop in named)
         if main is None or main not in loops:
             return IterationName(counters)

@@ -13,11 +13,11 @@ from workbench.capture.log import Log
 from workbench.trace.records import Rest
 from workbench.trace.tables import NEVER
 
-ALLOWANCE = 0.03
+ALLOWANCE = 0.06
 """The seconds that a budget starts with, and can save up. A short run does not use them up, and so never rests."""
-SHARE = 0.01
+SHARE = 0.005
 """The share of a run's time that each budget gains."""
-_SECONDS_PER_CALL = 5e-6
+_SECONDS_PER_CALL = 2e-5
 _QUIET_ROUNDS = 4
 """How many rounds are watched after the last that had something new."""
 

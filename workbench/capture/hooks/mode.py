@@ -46,7 +46,7 @@ _PURE = CallKind.PURE
 _ARRAY = np.ndarray
 _MAY_WRITE = {CallKind.PURE, CallKind.UNKNOWN, CallKind.WRITE, CallKind.UNVERSIONED_WRITE, CallKind.NORM}
 _MAY_DROP_A_GRAPH = {CallKind.PURE, CallKind.UNKNOWN}
-_ONLY_READ = {CallKind.PURE, CallKind.UNKNOWN, CallKind.GRAD, CallKind.TO_NUMBER}
+_ONLY_READ = {CallKind.PURE, CallKind.UNKNOWN, CallKind.GRAD, CallKind.TO_NUMBER, CallKind.DETACH}
 """Calls of the other kinds are followed at rest, and these only if they turn out to write."""
 _WITHOUT_GRAPH = {int, float, bool, str, slice, type(None), torch.dtype, torch.device, torch.Size, np.ndarray}
 _HARMLESS_OPERANDS = {Parameter, int, float, bool, slice, type(None)}
@@ -271,11 +271,11 @@ class RecordingMode(Part, TorchFunctionMode):
         with compat.no_torch_function():
             exposed = list(filter(silent.is_exposed, shared))
             if carried or exposed or has_array:
-                self._tripwires.follow(location)
+                self._tripwires.follow(location, only_for_operands=not (carried or has_array))
             if carried:
                 self._carried.log_reads(carried, location, frame, node_id(self._graphs.nodes.end() - nodes_made))
             if has_array:
-                silent.index(location.site)
+                silent.after_call_on_shared([], nodes_made, location.site)
             elif exposed:
                 silent.after_call_on_shared(exposed, nodes_made, location.site)
 

@@ -17,7 +17,7 @@ from sys import _getframe
 from types import FrameType
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from workbench.capture import compat
 from workbench.capture.hooks.patch import Function
@@ -33,6 +33,8 @@ class _Place:
 
     is_followed: bool = False
     begins_turn: bool = False
+    stand_in: Function | None = None
+    """Is set if it is followed only for the sake of operands that NumPy shares. The call is then made through this."""
 
 
 _OUT_OF_SIGHT = _Place()
@@ -55,12 +57,10 @@ class Tripwires(Part):
         rounds.prepare_rest = self._prepare_rest
 
     def _prepare_rest(self) -> bool:
-        """Take the mode off, and return True. But new wires have yet to learn the places."""
+        """Lay the wires, and return whether they were there already. New ones have yet to learn the places."""
         were_laid = self.wires.are_laid
         self.wires.lay()
-        if were_laid:
-            compat.remove_mode_soon(self.mode)
-        else:
+        if not were_laid:
             self._schedule.keep_watching()
         return were_laid
 
@@ -76,50 +76,73 @@ class Tripwires(Part):
             compat.insert_mode(self.mode)
 
     def call_with_mode(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Make a call under the mode. If the recorder wakes during it, the mode stays on."""
-        was_resting = self._schedule.is_resting and self._log.on_recorded_thread()
+        """Make a call under the mode. If the recorder wakes during it the mode stays on, and if a rest begins it goes."""
+        schedule = self._schedule
+        was_resting = schedule.is_resting
         inserted = compat.insert_mode(self.mode)
         try:
             return function(*args, **kwargs)
         finally:
-            has_woken = was_resting and not self._schedule.is_resting
-            if inserted and (not has_woken or self._is_mode_off_on_purpose()):
+            has_changed = schedule.is_resting != was_resting and self._log.on_recorded_thread()
+            stays_on = has_changed and was_resting and not self._is_mode_off_on_purpose()
+            if inserted and not stays_on:
                 compat.remove_mode(self.mode)
+            if has_changed and schedule.is_resting:  # whoever has taken it off for this call is about to put it back
+                compat.remove_mode_soon(self.mode)
 
-    def follow(self, location: Location) -> None:
+    def _call_copying_operands(self, stand_in: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Do the one thing that the mode would do for this call, in a fraction of the time."""
+        first_node = compat.next_sequence_nr()
+        result = stand_in(function, args, kwargs)
+        nodes_made = compat.next_sequence_nr() - first_node
+        if nodes_made:
+            self._guard.run(self._copy_operands, args, nodes_made)
+        return result
+
+    def _copy_operands(self, args: tuple[Any, ...], nodes_made: int) -> None:
+        silent = self._graphs.silent
+        shared = [arg for arg in args if type(arg) is Tensor and silent.is_exposed(arg)]
+        if shared:
+            self._position.assign_unseen_nodes()
+            if not silent.copy_operands(shared, nodes_made):
+                silent.index(self._position.locate(_getframe(2)).site)
+
+    def follow(self, location: Location, only_for_operands: bool = False) -> None:
         """Have a location's call made under the mode at rest too, through the innermost call around it that has a wire."""
         if self.wires.are_laid and not self._schedule.is_resting and self._log.on_recorded_thread():
             if place := self._first_place(location.chain[::-1]):
-                place.is_followed = True
+                is_own_call = place is self._first_place((location,))
+                may_only_copy = only_for_operands and is_own_call and (place.stand_in or not place.is_followed)
+                place.stand_in = location.forward if may_only_copy else None
+                if not place.is_followed:
+                    place.is_followed = True
+                    self.wires.plain.clear()
             else:
                 self._schedule.keep_watching()
 
     def note_turn(self, location: Location, depth: int) -> None:
         """Have the recorder look, also at rest, at the location at which a loop of this depth has gone round."""
         if self.wires.are_laid and not self._schedule.is_resting:
-            if place := self._first_place(location.chain[depth:]):
-                place.begins_turn = True
-            else:
+            place = self._first_place(location.chain[depth:])
+            if place is None:
                 self._unwired_turn = compat.next_sequence_nr()
+            elif place.begins_turn:
+                return
+            else:
+                place.begins_turn = True
+            self.wires.plain.clear()
 
     def _first_place(self, locations: tuple[Location, ...]) -> _Place | None:
         starts = (location.call.bytecode.start_of(location.offset) for location in locations)
         return next(filter(None, map(self._places.get, starts)), None)
 
-    def _on_lookup(self) -> Function | None:
-        try:
-            frame = _getframe(2)
-        except ValueError:  # a thread of the engine, with no Python above it
-            return None
-        # Instructions lie within their code object, and at even addresses. So this sum tells them apart, in both grad modes.
-        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled()
-        place = self._known.get(key)
-        if place is not None and not place.is_followed and not place.begins_turn and self._unwired_turn is None:
-            return None
+    def _on_lookup(self, key: int) -> Function | None:
+        """Handle a lookup that is not a plain one. Return the function through which to make its call, if it needs one."""
         if not self._guard.active or not self._log.on_recorded_thread():
             return None
         try:
-            return self._on_notable_lookup(place or self._learn(frame, key), frame, key)
+            frame = _getframe(2)
+            return self._on_notable_lookup(self._known.get(key) or self._learn(frame, key), frame, key)
         except Exception:
             self._guard.stop_after_own_error()
             return None
@@ -133,10 +156,21 @@ class Tripwires(Part):
                 self._schedule.keep_watching()
             self._unwired_turn = None
         if self._schedule.is_resting and place.begins_turn:
-            self._guard.run(self._position.locate, frame)
+            self._position.assign_unseen_nodes()
+            self._guard.run(self._position.loops.visit, frame)
             if self._rounds.is_too_long() and not self._is_mode_off_on_purpose():
                 self.wake(key)
-        return self.call_with_mode if self._schedule.is_resting and place.is_followed else None
+        if not place.is_followed and not place.begins_turn and key in self._known:
+            self.wires.plain[key] = None
+        if (
+            not place.is_followed
+            or not self._schedule.is_resting
+            or (compat.modes_are_on() and self.mode in compat.modes())
+        ):
+            return None
+        if place.stand_in is None or self._graphs.silent.bytes_to_trace > 0:
+            return self.call_with_mode
+        return partial(self._call_copying_operands, place.stand_in)
 
     def _learn(self, frame: FrameType, key: int) -> _Place:
         """Wake for a new place. It is known from then on if it can make no node, or if this round will be remembered."""
@@ -147,7 +181,9 @@ class Tripwires(Part):
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():
             self._known[key] = place
-            self._code_references.append(weakref.ref(frame.f_code, partial(self._known.pop, key)))
+            self._code_references += [
+                weakref.ref(frame.f_code, partial(keys.pop, key)) for keys in (self._known, self.wires.plain)
+            ]
         return place
 
     def _is_mode_off_on_purpose(self) -> bool:

@@ -5,14 +5,16 @@ frame of ours, and a function keeps its identity. `tripwires` says what this is 
 """
 
 import importlib
+import operator
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from sys import _getframe
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from workbench.capture import compat
 from workbench.capture.detail.call_kinds import is_ignored
@@ -26,57 +28,80 @@ _FUNCTION_TYPES = (BuiltinFunctionType, FunctionType, MethodDescriptorType, Wrap
 _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode")
 _MODULES = (torch, torch.nn.functional)
 
-Lookup = Callable[[], Function | None]
-"""Is told of a lookup, two frames below the one that makes it. It may return a function through which to make the call."""
+OnLookup = Callable[[int], Function | None]
+"""Is told of a lookup that is not a plain one, two frames below it. It may return a function through which to make the call."""
 
 
-class _MethodWire:
-    def __init__(self, on_lookup: Lookup, original: Any) -> None:
-        self._on_lookup = on_lookup
+class _Wire:
+    """A lookup's key is the address of its instruction, which is even, plus 1 if gradients are on.
+
+    Each `__get__` works that out by itself, since a call to do so would double the cost of every lookup.
+    """
+
+    def __init__(self, wires: "Wires", original: Any) -> None:
+        self._plain = wires.plain
+        self._on_lookup = wires.on_lookup
         self._original = original
 
+
+class _MethodWire(_Wire):
     @compat.not_interrupted_on_entry  # torch looks its methods up on the class, and drops any error in that
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        call = self._on_lookup()
-        method = self._original.__get__(instance, owner)
-        return method if call is None else partial(call, method)
+        method = self._original.__get__(instance)
+        try:
+            frame = _getframe(1)
+        except ValueError:  # a thread of the engine, with no Python above it
+            return method
+        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled()
+        if key in self._plain or (call := self._on_lookup(key)) is None:
+            return method
+        return partial(call, method)
 
 
-class _PropertyWire(_MethodWire):
+class _PropertyWire(_Wire):
+    """A property does its work in the lookup itself."""
+
     @compat.not_interrupted_on_entry
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        call = self._on_lookup()
-        return call(self._original.__get__, instance) if call else self._original.__get__(instance)
+        call = self._on_lookup(_key_of(_getframe().f_back)) or operator.call
+        return call(self._original.__get__, instance)
 
     def __set__(self, instance: object, value: object) -> None:
-        call = self._on_lookup()
-        return call(self._original.__set__, instance, value) if call else self._original.__set__(instance, value)
+        call = self._on_lookup(_key_of(_getframe().f_back)) or operator.call
+        call(self._original.__set__, instance, value)
 
 
-class _FunctionWire:
-    """Stands on the class of a module, where it comes before the module's own namespace."""
+def _key_of(frame: FrameType | None) -> int:
+    return id(frame.f_code) + frame.f_lasti + is_grad_enabled() if frame else 0
 
-    def __init__(self, on_lookup: Lookup, module: ModuleType, name: str) -> None:
-        self._on_lookup = on_lookup
-        self._namespace = vars(module)
-        self._name = name
+
+class _FunctionWire(_Wire):
+    """Stands on the class of a module, where it comes before the module's own namespace. Its original is a name in that."""
 
     def __get__(self, module: object, owner: type | None = None) -> Any:
-        if self._name not in self._namespace:
-            raise AttributeError(self._name)
-        call = self._on_lookup()
-        function = self._namespace[self._name]
-        return function if call is None else partial(call, function)
+        if module is None:
+            return self
+        try:
+            function = module.__dict__[self._original]
+            frame = _getframe(1)
+        except KeyError:
+            raise AttributeError(self._original) from None
+        except ValueError:
+            return function
+        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled()
+        if key in self._plain or (call := self._on_lookup(key)) is None:
+            return function
+        return partial(call, function)
 
     def __set__(self, module: object, value: object) -> None:
-        self._namespace[self._name] = value
+        module.__dict__[self._original] = value
 
     def __delete__(self, module: object) -> None:
-        del self._namespace[self._name]
+        del module.__dict__[self._original]
 
 
 class _WiredModule(ModuleType):
@@ -86,8 +111,10 @@ class _WiredModule(ModuleType):
 
 
 class Wires:
-    def __init__(self, on_lookup: Lookup) -> None:
-        self._on_lookup = on_lookup
+    def __init__(self, on_lookup: OnLookup) -> None:
+        self.on_lookup = on_lookup
+        self.plain: dict[int, None] = {}
+        """The keys of the lookups that nobody needs to be told of."""
         self._patches: list[Patch] = []
 
     @property
@@ -99,13 +126,13 @@ class Wires:
         if not self._patches:
             methods: list[tuple[type, str]] = [(Tensor, name) for name in _functions_of(Tensor)]
             methods += [(torch.nn.Module, "__call__"), (torch.autograd.graph.saved_tensors_hooks, "__enter__")]
-            self._patches = [Patch(owner, name, partial(_MethodWire, self._on_lookup)) for owner, name in methods]
-            self._patches.append(Patch(Tensor, "data", partial(_PropertyWire, self._on_lookup)))
+            self._patches = [Patch(owner, name, partial(_MethodWire, self)) for owner, name in methods]
+            self._patches.append(Patch(Tensor, "data", partial(_PropertyWire, self)))
         for patch in self._patches:
             patch.apply()
         for module in _MODULES:
             if type(module) is ModuleType:
-                wires = {name: _FunctionWire(self._on_lookup, module, name) for name in _functions_of(module)}
+                wires = {name: _FunctionWire(self, name) for name in _functions_of(module)}
                 module.__class__ = type("module", (_WiredModule,), wires)
 
     def remove(self) -> None:

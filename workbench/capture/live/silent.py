@@ -31,7 +31,7 @@ _BYTES_FOR_A_NODE = 2_048
 """Roughly what the index holds for one node."""
 _FIRST_PRUNING = 8 << 20
 _TRACED_BYTES = 100_000_000
-"""How much the line tracer compares after a new site has saved shared memory, or a change has come without its line."""
+"""How much the line tracer compares after a new site has shared or saved such memory, or a change has come without its line."""
 _MAX_NODES_OF_A_COPY = 32
 
 
@@ -66,20 +66,29 @@ class SilentWrites:
         """Follow shared memory line by line again, wherever it is saved."""
         self.bytes_to_trace = _TRACED_BYTES
 
-    def after_call_on_shared(self, operands: list[Tensor], nodes_made: int, site: int) -> None:
-        """Note that the call which made the newest nodes may have saved these operands, which another library shares."""
+    def _trace_if_new(self, site: int) -> None:
         if site not in self._traced_sites:
             self._traced_sites.add(site)
             self.trace_again()
-        may_copy = self.bytes_to_trace <= 0 and nodes_made <= _MAX_NODES_OF_A_COPY
-        copies = [copy for operand in operands if may_copy and (copy := copy_of(operand))]
-        if not copies or len(copies) < len(operands):
+
+    def after_call_on_shared(self, operands: list[Tensor], nodes_made: int, site: int) -> None:
+        """Note that the call which made the newest nodes may have saved these operands, which another library shares."""
+        self._trace_if_new(site)
+        if not self.copy_operands(operands, nodes_made):
             self.index(site)
-            return
+
+    def copy_operands(self, operands: list[Tensor], nodes_made: int) -> bool:
+        """Keep the bytes of a call's shared operands for its nodes. Return False if they have to be watched instead."""
+        if self.bytes_to_trace > 0 or nodes_made > _MAX_NODES_OF_A_COPY:
+            return False
+        copies = [copy for operand in operands if (copy := copy_of(operand))]
+        if not copies or len(copies) < len(operands):
+            return False
         if self.copies.needs_pruning():
             self.prune()
         end = self._nodes.end()
         self.copies.add(range(node_id(end - nodes_made), node_id(end), FIRST_TIME), copies)
+        return True
 
     def compare_copies(self, nodes: dict[Node, int], site: int) -> None:
         """Index those nodes of a backward whose operands are no longer as they were copied."""
@@ -265,6 +274,7 @@ class SilentWrites:
         storage = compat.storage_of(tensor)
         if not storage:
             return
+        self._trace_if_new(site)
         is_first_time = self.shared_at.pop(storage, None) is None
         self.shared_at[storage] = site
         if len(self.shared_at) > _MAX_SHARED_STORAGES:

@@ -5,8 +5,9 @@ moves the survivors on by one generation, and then that generation is searched t
 """
 
 import gc
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain, compress, tee
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor
@@ -29,9 +30,20 @@ class YoungTensors:
         self._collections = gc.get_stats()
         if not numbers:
             return []
-        generations = 3 if self._collections[1:] != earlier[1:] else 2 if self._collections != earlier else 1
-        # This runs wholly in C: another thread must not find the tuple that it is still building in our list.
-        objects, same_objects = tee(chain.from_iterable(map(gc.get_objects, range(generations))))
-        tensors: list[Any] = list(compress(objects, map(_is_tensor_class, map(type, same_objects))))
+        collected = [generation for generation in range(3) if self._collections[generation] != earlier[generation]]
+        tensors = _tensors_in(range(min(max(collected, default=-1) + 2, 3)))
         nodes = [compat.node_of(tensor) if tensor.requires_grad else None for tensor in tensors]
         return [tensor for tensor, node in zip(tensors, nodes, strict=True) if node and node._sequence_nr() in numbers]
+
+
+def _tensors_in(generations: range) -> list[Tensor]:
+    """Return the tensors among the objects of some generations.
+
+    The three steps run within one call of a function in C, so that no other thread runs while we hold all those objects.
+    Python cannot finish building a tuple that somebody else refers to.
+    """
+    objects: list[Any] = []
+    collecting: Iterator[Tensor] = filter(None, map(objects.extend, map(gc.get_objects, generations)))
+    choosing = compress(objects, map(_is_tensor_class, map(type, objects)))
+    letting_go: Iterator[Tensor] = filter(None, map(list.clear, [objects]))
+    return list(chain(collecting, choosing, letting_go))

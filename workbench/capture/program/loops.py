@@ -163,7 +163,8 @@ class Loops:
     def _choose_counter(self, loop: LiveLoop, counter: LoopCounter) -> None:
         loop.counters = [counter]
         records = self._log.notes.loops
-        records[loop.id] = structs.replace(records[loop.id], counter=counter.name)
+        if counter.name != "_":  # that shows when the loop goes round, but names nothing
+            records[loop.id] = structs.replace(records[loop.id], counter=counter.name)
 
     def _remember_transitions(
         self, last: Location | None, location: Location, known_depth: int
@@ -238,7 +239,7 @@ class Loops:
 
     def _log_counter(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
         loop.value = self._read_counter(loop, location, frame)
-        if loop.value is not None:
+        if loop.value is not None and self._log.notes.loops[loop.id].counter:
             self._log.rows["counters"].frombytes(_counter_row(time, loop.id, loop.value))
 
     def _begin_outer_loops_that_moved(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> bool:

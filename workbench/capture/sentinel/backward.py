@@ -16,7 +16,7 @@ from workbench.capture.schedule import Budget
 from workbench.capture.sentinel.rounds import Rounds
 from workbench.trace.tables import FIRST_TIME, NEVER
 
-_SECONDS_PER_SAVING_NODE = 5e-6
+_SECONDS_PER_SAVING_NODE = 2e-5
 _backward_row = row_packer("backwards")
 
 

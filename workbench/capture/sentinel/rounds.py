@@ -22,6 +22,8 @@ from workbench.capture.periodic import PeriodicTasks
 from workbench.trace.tables import DTYPES, NONE, Rows, node_id
 
 _MAX_REMEMBERED_NODES = 1 << 20
+_SECONDS_OF_A_DEAR_SEARCH = 0.002
+_ROUNDS_BETWEEN_TASKS = 16
 _NODES_FOR_A_ROUND = 256
 """What remembering a round costs besides its nodes."""
 
@@ -74,7 +76,8 @@ class Rounds(Part):
             can_rest = self.prepare_rest()
             self._young_tensors = YoungTensors()
         schedule.begin_round(at_rest=can_rest)
-        self._periodic_tasks.run()
+        if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
+            self._periodic_tasks.run()
         self._first = self._graphs.nodes.end()
         self._first_module_call = len(self._log.rows["module_calls"])
         self._has_sites = False
@@ -142,7 +145,9 @@ class Rounds(Part):
         if (self._schedule.is_resting or is_waking) and self._log.on_recorded_thread():
             began = perf_counter()
             self._graphs.live_tensors.recent += map(weakref.ref, self._young_tensors.with_new_graphs())
-            self._schedule.budget.gain(perf_counter() - began)  # where this search is dear, watching is the better way
+            seconds = perf_counter() - began
+            if seconds > _SECONDS_OF_A_DEAR_SEARCH:  # a program that often needs one is watched at less cost
+                self._schedule.budget.gain(seconds)
 
 
 def _agreement(operations: Rows, known: _Round) -> int:

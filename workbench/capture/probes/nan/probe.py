@@ -56,6 +56,8 @@ class NanProbe(Probe):
         self._values = NonFiniteValues()
         self._hooks: NanHooks | None = None
         self._loss_origin: NonFiniteValue | None = None
+        self._doubts_loss = False
+        """Whether the running backward's loss is not known to be finite."""
         self._is_scaled = False
         self._scale: Tensor | None = None
         """The scaler's own tensor, which is read only after a backward has gone wrong."""
@@ -119,7 +121,7 @@ class NanProbe(Probe):
         if not run.outer:
             self._read_answers(leave_at_most=_MAX_UNREAD_CHECKS)
             self._hooks = NanHooks() if self._schedule.wants_results else None
-            self._loss_origin = self._origin_of_loss(run)
+            self._look_at_loss(run)
         if compat.backward_is_compiled():
             self._log.gap(Gap("compiled", site=run.location.site))
             self._hooks = None
@@ -130,15 +132,16 @@ class NanProbe(Probe):
     def _is_worth_hooking(self, run: RunningBackward) -> bool:
         return self._is_searching or len(run.graph.runs) * _SECONDS_PER_READ < schedule.ALLOWANCE
 
-    def _origin_of_loss(self, run: RunningBackward) -> NonFiniteValue | None:
-        """Return where a loss stopped being finite, while its graph is still whole. On a GPU only a search waits for that."""
-        if self._is_done or (compat.uses_gpu() and not self._schedule.wants_results):
-            return None
-        if self._schedule.wants_results and (origin := self._values.origin_of(tensors_in(run.outputs))):
-            return origin
-        if self._is_scaled or not non_finite(_losses(run)):
-            return None
-        return first_saved(run.graph.runs, self._graphs.nodes, self._position.scopes(run.location, run.frame))
+    def _look_at_loss(self, run: RunningBackward) -> None:
+        """Find where a loss stopped being finite, while its graph is still whole. On a GPU only a search waits for that."""
+        is_search = self._schedule.wants_results
+        self._loss_origin = self._values.origin_of(tensors_in(run.outputs)) if is_search else None
+        self._doubts_loss = not self._is_scaled and not self._is_done
+        if self._doubts_loss and self._loss_origin is None and (is_search or not compat.uses_gpu()):
+            self._doubts_loss = bool(non_finite(_losses(run)))
+            if self._doubts_loss:
+                scopes = self._position.scopes(run.location, run.frame)
+                self._loss_origin = first_saved(run.graph.runs, self._graphs.nodes, scopes)
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         """Ask whether the loss and the gradients are finite. On a GPU the answer is left for a later backward to read."""
@@ -146,8 +149,8 @@ class NanProbe(Probe):
             return
         hooks, self._hooks = self._hooks, None
         self._search(False)
-        losses = [] if self._is_scaled else _losses(run)
-        if self._is_done or not _can_read_values() or self._is_plainly_finite(run, returned, losses):
+        losses = _losses(run) if self._doubts_loss else []
+        if self._is_done or not _can_read_values() or (not losses and self._is_plainly_finite(run, returned)):
             return
         check = self._ask(run, returned, losses)
         if compat.uses_gpu() and not hooks:
@@ -169,12 +172,11 @@ class NanProbe(Probe):
             record.node, record.produced, record.inputs, record.forward_was_finite = culprit
         self._log_non_finite(record, check)
 
-    def _is_plainly_finite(self, run: RunningBackward, returned: list[Tensor], losses: list[Tensor]) -> bool:
+    def _is_plainly_finite(self, run: RunningBackward, returned: list[Tensor]) -> bool:
         """Return True in the usual case on the CPU, which needs no record of the question. False decides nothing."""
         if self._unread or self._already_bad or self._loss_origin or compat.uses_gpu() or compat.sharded_parameters():
             return False
-        gradients: list[Any] = returned or [compat.gradient_of(leaf.tensor) for leaf in run.leaves]
-        return not non_finite(gradients + losses)
+        return not non_finite(returned or [compat.gradient_of(leaf.tensor) for leaf in run.leaves])
 
     def _may_be_overflow(self, hooks: NanHooks | None, accumulators: list[compat.Node]) -> bool:
         """Return whether a scaler may yet cure these bad gradients by lowering its scale."""

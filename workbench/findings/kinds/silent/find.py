@@ -15,7 +15,16 @@ def find(context: Context) -> Iterator[Changed]:
     def writes_of(conflict: Conflict, most: int | None = None) -> list[Event]:
         return [_as_event(context.trace, change) for change in conflict.changes[:most]]
 
-    for conflicts in by_writing_line(context, "silent", writes_of):
+    def saving_lines(conflicts: list[Conflict]) -> set[object]:
+        return {context.trace.line_at(context.trace.site_of(conflict.node)) for conflict in conflicts}
+
+    groups = list(by_writing_line(context, "silent", writes_of))
+    # NumPy's first write may be known only to lie between two lines. If it comes again, its own line is found.
+    with_line = [group for group in groups if group[0].changes[0].since == NONE and group[0].route == "numpy"]
+    explained = set().union(*map(saving_lines, with_line))
+    for conflicts in groups:
+        if conflicts[0].changes[0].since != NONE and saving_lines(conflicts) <= explained:
+            continue
         first_backward = conflicts[0].backward
         finding = changed(context, conflicts, first_backward, writes_of)
         wrong = [node for conflict in conflicts if conflict.backward == first_backward for node in conflict.needed_by]
