@@ -1,10 +1,13 @@
 import contextlib
 import gc
+import math
 
 import pytest
 import torch
 from support import warm
 
+from workbench.capture import schedule
+from workbench.capture.sentinel import rounds
 from workbench.replay import proposal
 from workbench.replay.sandbox import probe
 from workbench.replay.sandbox.process import Sandbox
@@ -45,3 +48,11 @@ def warm_sandbox(_shared_sandbox, monkeypatch):
     monkeypatch.setattr(Sandbox, "create", lambda confinement: contextlib.nullcontext(_shared_sandbox))
     if not _shared_sandbox.confinement.has_namespaces:
         monkeypatch.setattr(proposal.Proposal, "needs_consent", False)
+
+
+@pytest.fixture
+def early_rest(monkeypatch):
+    """Has the recorder rest as soon as a loop has settled, as it otherwise does only in a long run, and never look again."""
+    monkeypatch.setattr(schedule, "_SECONDS_PER_CALL", 1)
+    monkeypatch.setattr(schedule, "SHARE", 0)
+    monkeypatch.setattr(rounds, "_SECONDS_OF_A_DEAR_SEARCH", math.inf)

@@ -183,7 +183,7 @@ def test_a_recursive_model_stops_adding_sites(monkeypatch):
     monkeypatch.setattr(stacks, "NESTED_FRAMES", 300)
     short, long = trees(20), trees(100)
     assert len(notes_of(long).sites) < 1.2 * len(notes_of(short).sites) < 150
-    assert str(long).endswith("100 backwards over 100 iterations.")
+    assert "100 backwards over 100 iterations." in str(long)
 
 
 @pytest.mark.parametrize("allowance", [0, 300, stacks.NESTED_FRAMES])

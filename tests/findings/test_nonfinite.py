@@ -44,9 +44,8 @@ def test_the_overflow_by_which_a_scaler_finds_its_scale_is_no_fault(loss, scale,
     assert not recorded(scaled(loss, steps=15, scale=scale), nan=nan).findings
 
 
-def test_a_fused_optimizer_hides_the_skipped_steps_and_the_report_says_so():
-    assert "not checked for NaN" in str(recorded(scaled(ROOT_OF_ZERO, fused=True)))
-    assert only_finding(scaled(ROOT_OF_ZERO, fused=True), nan=True).kind == "nan"
+def test_it_is_found_with_a_fused_optimizer_too_which_skips_its_steps_out_of_sight():
+    assert only_finding(scaled(ROOT_OF_ZERO, fused=True)).saved.code == f"loss = {ROOT_OF_ZERO}"
 
 
 @pytest.mark.parametrize(
@@ -67,8 +66,12 @@ def test_a_loss_is_followed_back_to_the_line_that_spoiled_it(lines, culprit):
 def test_a_loss_that_is_nan_is_found_even_if_a_mask_keeps_the_gradients_finite():
     source = "w = torch.ones(2, requires_grad=True)\nw.masked_fill(w > 0, -torch.inf).softmax(0).sum().backward()"
     assert only_finding(source, nan=True).headline.startswith("softmax()")
+    assert only_finding(source).headline == "The loss is NaN or infinite, though its gradients are finite."
 
 
 def test_nan_in_the_data_is_told_by_the_name_of_the_data():
     scope = namespace(prices=torch.tensor([1.0, torch.nan]), w=torch.ones(2, requires_grad=True))
     assert only_finding("(w * prices).sum().backward()", scope, nan=True).headline.startswith("prices holds")
+    assert only_finding(
+        "(w * prices).sum().backward()", scope | {"w": scope["w"].detach().requires_grad_()}
+    ).headline == ("The loss is NaN or infinite, and prices already was.")

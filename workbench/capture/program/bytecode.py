@@ -3,6 +3,7 @@
 import dis
 import sys
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -27,8 +28,8 @@ class LoopCounter(NamedTuple):
     """A variable that may count a loop's iterations, if it turns out to hold whole numbers."""
 
     name: str
-    is_target: bool
-    """Whether nothing but the `for` statement assigns to it, so that a new value means a new iteration."""
+    stores: tuple[int, ...]
+    """The offsets at which the loop assigns to it."""
 
 
 class SourceRange(NamedTuple):
@@ -90,16 +91,16 @@ class Bytecode:
         """Return a `for` loop's first target, and the variables that a loop adds a number to. No inner loop may set them."""
         first, last = (bisect_left(self._instructions, end, key=_OFFSET) for end in (span.start, span.end))
         steps = [each for each in self._instructions[first : last + 1] if each.opname not in _FILLERS]
-        stores = [(position, name) for position, step in enumerate(steps) if (name := _stored_name(step))]
-        names = [name for _, name in stores]
-        within_inner = {name for at, name in stores if self.loops_around(steps[at].offset)[-1] != span}
-        targets = names[:1] if span.is_for else []
-        added_to = [name for at, name in stores if _adds_a_number(steps[max(at - 3, 0) : at], name)]
-        return [
-            LoopCounter(name, is_target=name in targets and names.count(name) == 1)
-            for name in targets + added_to
-            if name not in within_inner
-        ]
+        stores: dict[str, list[int]] = defaultdict(list)
+        added_to = []
+        for position, step in enumerate(steps):
+            if name := _stored_name(step):
+                stores[name].append(step.offset)
+                if _adds_a_number(steps[max(position - 3, 0) : position], name):
+                    added_to.append(name)
+        target = list(stores)[:1] if span.is_for else []
+        counters = [LoopCounter(name, tuple(stores[name])) for name in target + added_to]
+        return [each for each in counters if all(self.loops_around(store)[-1] == span for store in each.stores)]
 
     def may_skip(self, earlier: int, later: int) -> bool:
         """Return whether the code can jump between two instructions, and so come to the later one only in another turn."""

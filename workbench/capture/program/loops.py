@@ -46,7 +46,8 @@ class LiveLoop:
     counters: list[LoopCounter]
     """The variables that may count it. The first that holds a whole number is the only one left from then on."""
     value: int | None = None
-    """What that stood at as the running iteration began."""
+    read_at: int = 0
+    """With `value`, what that variable last stood at, and at which instruction."""
     trains: bool = False
     """Whether a backward has run within it."""
     locations: int = 0
@@ -203,8 +204,8 @@ class Loops:
         order = after.call.bytecode.order
         if order(after.offset) < order(before.offset):
             return self._at_top_of_loop(loop, after, is_first=False)
-        has_target = loop.value is not None and loop.counters[0].is_target
-        if_moved = partial(self._begin_if_counter_moved, loop) if has_target else None
+        has_counter = any(each.value is not None for each in (loop, *loop.outer))
+        if_moved = partial(self._begin_if_counter_moved, loop) if has_counter else None
         if before is not after:
             return if_moved if after.call.bytecode.may_skip(before.offset, after.offset) else None
         if _repeats_in_c(after):
@@ -215,7 +216,7 @@ class Loops:
             is_same_call = is_shortened and known_depth > beneath
             return None if is_same_call else partial(self._begin, loop, False)
         if last is location:
-            return if_moved or partial(self._begin_if_alone, loop)
+            return partial(self._begin_if_alone, loop) if loop.value is None else if_moved
         return if_moved
 
     def _at_top_of_loop(self, loop: LiveLoop, location: Location, is_first: bool) -> Transition:
@@ -225,39 +226,47 @@ class Loops:
     def _begin(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType, time: int = 0) -> None:
         """Log the start of an iteration."""
         time = time or self.begins_at or self._log.now()
-        if loop.trains and not is_first:
-            is_first = self._begin_outer_loops_that_moved(loop, location, frame, time)
+        if loop.trains:
+            is_first |= self._begin_outer_loops_that_moved(loop, location, frame, time)
         self._log.rows["turns"].frombytes(_iteration_row(time, loop.id, loop.total_iterations, is_first))
-        self._log_counter(loop, location, frame, time)
-        for outer in loop.outer if is_first else ():
-            if outer.value is not None and not outer.counters[0].is_target:  # its body may have moved it on by now
-                self._log_counter(outer, location, frame, time)
+        self._log_counter(loop, self._read_counter(loop, location, frame), location, time)
         loop.total_iterations += 1
         loop.iteration = 0 if is_first else loop.iteration + 1
         if self.on_turn:
             self.on_turn(loop, location, frame, time)
 
-    def _log_counter(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
-        loop.value = self._read_counter(loop, location, frame)
+    def _log_counter(self, loop: LiveLoop, value: int | None, location: Location, time: int) -> None:
+        loop.value = value
+        loop.read_at = location.chain[loop.call.depth].offset
         if loop.value is not None and self._log.notes.loops[loop.id].counter:
             self._log.rows["counters"].frombytes(_counter_row(time, loop.id, loop.value))
 
     def _begin_outer_loops_that_moved(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> bool:
         """Return whether a loop has begun anew, because one around it has gone round without any call to torch."""
         for position, outer in enumerate(loop.outer):
-            if outer.value is not None and self._has_moved(outer, location, frame):
+            if self._has_gone_round(outer, location, frame, time):
                 self._begin(outer, False, location, frame, time)
                 for between in loop.outer[position + 1 :]:
                     self._begin(between, True, location, frame, time)
                 return True
         return False
 
-    def _has_moved(self, loop: LiveLoop, location: Location, frame: FrameType) -> bool:
-        return self._read_counter(loop, location, frame) not in (loop.value, None)
+    def _has_gone_round(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> bool:
+        """Return whether a loop's variable has changed, and not by a line between its last reading and this place."""
+        value = None if loop.value is None else self._read_counter(loop, location, frame)
+        if value is None or value == loop.value:
+            return False
+        here = location.chain[loop.call.depth].offset
+        if not any(loop.read_at < store < here for store in loop.counters[0].stores):
+            return True
+        self._log_counter(loop, value, location, time)
+        return False
 
     def _begin_if_counter_moved(self, loop: LiveLoop, location: Location, frame: FrameType) -> None:
-        if self._has_moved(loop, location, frame):
-            self._begin(loop, False, location, frame)
+        time = self.begins_at or self._log.now()
+        has_begun_anew = loop.trains and self._begin_outer_loops_that_moved(loop, location, frame, time)
+        if has_begun_anew or self._has_gone_round(loop, location, frame, time):
+            self._begin(loop, has_begun_anew, location, frame, time)
 
     def _note_fetch(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType) -> None:
         """Note when a fetch began. It begins an iteration only if there is an item, which shows when the body is reached."""

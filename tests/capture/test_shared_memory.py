@@ -1,4 +1,4 @@
-"""A site that has long saved NumPy's memory without harm is watched more cheaply, and a later fault there is still found."""
+"""Once the line tracer has had its time, NumPy's memory is watched more cheaply, and a later fault is still found."""
 
 import sys
 
@@ -16,6 +16,11 @@ LOOP = """
         {between}
         loss.backward()
 """
+
+
+@pytest.fixture(autouse=True)
+def _little_tracing(monkeypatch):
+    monkeypatch.setattr("workbench.capture.live.silent._TRACED_BYTES", 2_000_000)
 
 
 def scope(steps):

@@ -1,0 +1,209 @@
+"""Each kind of fault is planted at a random late iteration, once or for good, and has to be found with its line."""
+
+import random
+import textwrap
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support.programs import namespace, recorded
+
+SETUP = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.cell, self.last = nn.Linear(4, 8), nn.GRUCell(8, 8), nn.Linear(8, 1)
+        self.between = {between}
+    def forward(self, x, state):
+        return self.cell(self.between(self.first(x)), state)
+net, rows, kept = Net(), np.random.default_rng(0).random((3, 4), np.float32), []
+opt = torch.optim.{optimizer}
+"""
+BODY = """
+x = torch.from_numpy(rows)
+<input>
+hidden = net(x, state).tanh()
+<forward>
+loss = net.last(hidden).square().mean()
+<loss>
+if clears:
+    opt.zero_grad()
+loss.backward()
+<backward>
+opt.step()
+state = hidden.detach() if detaches else hidden
+<end>
+"""
+START = "state, clears, detaches = torch.zeros(3, 8), True, True\n"
+FRAMES = {
+    "cell": START + "for step in range(steps):\n{body}",
+    "function": "def train():\n    " + START + "    for step in range(steps):\n{deeper}\ntrain()",
+    "while": START + "step = -1\nwhile step < steps - 1:\n    step += 1\n{body}",
+    "epochs": START + "for epoch in range(steps // 7 + 1):\n    for step in range(7 * epoch, 7 * epoch + 7):\n{deeper}",
+}
+LAYERS = ["nn.Tanh()", "nn.ReLU(inplace=True)", "nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.1))"]
+OPTIMIZERS = ["SGD(net.parameters(), lr=0.01)", "Adam(net.parameters())", "AdamW(net.parameters(), foreach=True)"]
+
+
+class Fault(NamedTuple):
+    kind: str
+    place: str
+    line: str
+    cited: str = ""
+    """The line that the finding has to cite, if that is not the planted one."""
+    can_be_once: bool = True
+
+
+FAULTS = [
+    Fault("stale", "loss", "hidden += 1"),
+    Fault("stale", "loss", "hidden[0] = 0"),
+    Fault("stale", "loss", "torch.relu_(hidden)"),
+    Fault("stale", "loss", "F.relu(hidden, inplace=True)"),
+    Fault("stale", "loss", "nn.ReLU(inplace=True)(hidden)"),
+    Fault("stale", "loss", "torch.add(x, 1, out=x)"),
+    Fault("stale", "loss", "opt.step()"),
+    Fault("stale", "loss", "net.load_state_dict(net.state_dict())"),
+    Fault("silent", "loss", "net.last.weight.data.mul_(0.5)"),
+    Fault("silent", "loss", "hidden.data = hidden.data * 2"),
+    Fault("silent", "loss", "hidden.detach().numpy()[0] = 5"),
+    Fault("silent", "loss", "np.negative(rows, out=rows)", can_be_once=False),
+    Fault("freed", "backward", "loss.backward()"),
+    Fault("freed", "backward", "detaches = False", cited="state = hidden.detach() if detaches else hidden"),
+    Fault("refused", "backward", "net.last.weight -= 0.1"),
+    Fault("leak", "end", "kept.append(loss)", can_be_once=False),
+    Fault("leak", "end", "kept.append(hidden)", can_be_once=False),
+    Fault("leak", "end", "kept.append(net.first(x))", can_be_once=False),
+    Fault("cut", "loss", "loss = torch.tensor(loss.item())"),
+    Fault("cut", "loss", "loss = loss.detach()"),
+    Fault("unzeroed", "loss", "clears = False", cited="opt.step()"),
+    Fault("nan", "loss", "loss = loss + (hidden * 0).sqrt().sum()"),
+    Fault("nan", "forward", "hidden = torch.log(hidden - 5)"),
+    Fault("nan", "loss", "loss = loss + float('nan')"),
+    Fault("nan", "input", "rows[0, 0] = np.nan", cited="return self.cell(self.between(self.first(x)), state)"),
+    Fault("inference", "input", "with torch.inference_mode(): x = x * 1"),
+]
+
+
+def program(chance, place="", planted=""):
+    lines = [planted if line == f"<{place}>" else line for line in BODY.strip().split("\n")]
+    body = "\n".join(line for line in lines if not line.startswith("<"))
+    frame = FRAMES[chance.choice(list(FRAMES))]
+    setup = SETUP.format(between=chance.choice(LAYERS), optimizer=chance.choice(OPTIMIZERS))
+    return setup + frame.format(body=textwrap.indent(body, " " * 4), deeper=textwrap.indent(body, " " * 8))
+
+
+def expect_found(fault, once, chance, earliest):
+    at = chance.randrange(earliest, 2 * earliest)
+    source = program(chance, fault.place, f"if step {'==' if once else '>='} {at}:\n    {fault.line}")
+    report = recorded(source, namespace(np=np, steps=at + 40))
+    assert report._explanation.run.notes.rests, source
+    assert report.findings, source
+    finding = report.findings[0]
+    sites = [
+        site for site in (finding.saved, finding.origin, finding.backward, *finding.writes, *finding.carried) if site
+    ]
+    assert finding.kind == fault.kind, source
+    assert (fault.cited or fault.line) in [site.code for site in sites], f"{source}\n{report}"
+    if fault.kind in ("stale", "silent", "freed"):
+        assert finding.saved, f"{source}\n{report}"
+    if finding.backward:
+        assert dict(finding.backward.counters)["step"] - at in (0, 1), f"{source}\n{report}"
+    assert len({each.kind for each in report.findings} - {"stale", "freed"}) <= 1, f"{source}\n{report}"
+
+
+CASES = [
+    pytest.param(fault, once, id=f"{fault.line}, {'once' if once else 'for good'}")
+    for fault in FAULTS
+    for once in (True, False)
+    if fault.can_be_once or not once
+]
+
+
+@pytest.mark.parametrize(("fault", "once"), CASES)
+def test_a_fault_that_begins_at_rest_is_found_with_its_line(early_rest, fault, once):
+    expect_found(fault, once, random.Random(f"{fault} {once}"), earliest=60)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fault", {fault.kind: fault for fault in FAULTS}.values(), ids=lambda fault: fault.kind)
+def test_it_is_found_after_a_thousand_iterations_under_the_usual_schedule(fault):
+    expect_found(fault, fault.can_be_once, random.Random(fault.line), earliest=1_000)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_same_loops_without_a_fault_rest_and_get_no_finding(early_rest, seed):
+    report = recorded(program(random.Random(seed)), namespace(np=np, steps=100))
+    assert report.findings == ()
+    assert report._explanation.run.was_at_rest(report._explanation.run.trace.backwards["time"][-1])
+
+
+def test_one_write_through_numpy_at_rest_is_found_between_two_lines(early_rest, monkeypatch):
+    monkeypatch.setattr("workbench.capture.live.silent._TRACED_BYTES", 1)
+    report = recorded(program(random.Random(0), "loss", "if step == 70:\n    rows[0] = -1"), namespace(np=np, steps=80))
+    (finding,) = report.findings
+    assert (finding.kind, finding.saved.counters[-1], finding.writes) == ("silent", ("step", 70), ())
+    assert "between" in str(report)
+
+
+def test_a_write_that_was_harmless_for_long_is_named_when_it_becomes_harmful(early_rest):
+    source = """
+        net, buffer = nn.Linear(2, 1), torch.ones(2)
+        def refill():
+            buffer.copy_(torch.rand(2))
+        for step in range(80):
+            refill()
+            loss = net(buffer).sum()
+            if step == 70:
+                refill()
+            loss.backward()
+    """
+    (finding,) = recorded(source).findings
+    assert [(site.line, site.iteration) for site in (finding.saved, *finding.writes)] == [(6, 70), (3, 70)]
+
+
+def test_a_line_that_was_not_watched_is_marked_as_such_and_all_watches_it(early_rest):
+    source = program(random.Random(0), "loss", "if step == 70:\n    hidden += 1")
+    by_default, with_all = (recorded(source, namespace(np=np, steps=80), all=all) for all in (False, True))
+    assert by_default.findings[0].saved.line == with_all.findings[0].saved.line
+    assert "line as in an earlier iteration" in str(by_default)
+    assert "line as in an earlier iteration" not in str(with_all)
+
+
+def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_rest):
+    source = """
+        w = torch.ones(2, requires_grad=True)
+        for step in range(90):
+            if step % 3:
+                y = w.exp()
+            else:
+                y = w.exp()
+            if step == last:
+                y += 1
+            y.sum().backward()
+    """
+    assert [recorded(source, namespace(last=last)).findings[0].saved.line for last in (80, 81)] == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("keeping", "is_leak"),
+    [
+        ("if step % 20 == 0: kept.append(loss)", True),
+        ("if step > 250: kept.append(loss)", True),
+        ("total = total + loss", True),
+        ("kept = kept[-30:] + [loss]", False),
+        ("kept.append(loss)\n                if len(kept) == 50: kept.clear()", False),
+        ("kept.append(loss.detach())", False),
+    ],
+)
+def test_what_a_function_keeps_is_a_leak_unless_it_is_let_go(early_rest, keeping, is_leak):
+    source = f"""
+        net = nn.Linear(2, 1)
+        def train():
+            kept, total = [], 0
+            for step in range(340):
+                loss = net(torch.ones(2)).square().sum()
+                loss.backward()
+                {keeping}
+        train()
+    """
+    assert [finding.kind for finding in recorded(source).findings] == ["leak"] * is_leak

@@ -1,0 +1,235 @@
+"""While the recorder rests, its wires lie on most of torch. They must change nothing, and leave nothing behind."""
+
+import _thread
+import copy
+import ctypes
+import gc
+import json
+import operator
+import pickle
+import signal
+import threading
+import types
+import warnings
+import weakref
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support.cases import case_names, read_case
+from support.programs import compiled, namespace, recorded
+from support.shell import run_cells
+
+from workbench.capture import compat
+from workbench.capture.recorder import Recorder
+
+pytestmark = pytest.mark.usefixtures("early_rest")
+
+LOOP = """
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout(), nn.Linear(4, 1))
+    opt, results = torch.optim.Adam(net.parameters()), []
+    for step in range(70):
+        x = torch.from_numpy(np.ones((2, 3), np.float32)) + torch.randn(2, 3)
+        loss = net(x).square().mean()
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        if step >= 40:
+            results.append(at_rest(net, x))
+"""
+
+
+def scope_with(at_rest):
+    return namespace(np=np, at_rest=at_rest)
+
+
+def plain_and_recorded(at_rest):
+    """What the function returned in the last 30 iterations, the weights and the random state, without and with the recorder."""
+    endings = []
+    for run in (lambda source, scope: exec(compiled(source), scope), recorded):
+        scope = scope_with(at_rest)
+        run(LOOP, scope)
+        endings.append((scope["results"], [each.tolist() for each in scope["net"].parameters()], torch.rand(1).item()))
+    return endings
+
+
+def members():
+    classes = (torch.Tensor, torch.nn.Module, torch.autograd.graph.saved_tensors_hooks)
+    return [dict(vars(each)) for each in classes], type(torch), type(torch.nn.functional), compat.modes()
+
+
+def test_a_settled_loop_runs_without_the_mode_and_all_keeps_it():
+    for watches_all, modes in ((False, 0), (True, 1)):
+        scope = scope_with(lambda net, x: len(compat.modes()))
+        recorded(LOOP, scope, all=watches_all)
+        assert set(scope["results"]) == {modes}
+
+
+def test_the_wires_are_taken_up_again():
+    recorded(LOOP, scope_with(lambda net, x: None))
+    before = members()
+    scope = scope_with(lambda net, x: members() != before)
+    recorded(LOOP, scope)
+    assert all(scope["results"])
+    assert members() == before
+
+
+class Counting(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func in {torch.Tensor.add_, torch.relu_} or super().__torch_function__(func, types, args, kwargs)
+
+
+def monkeypatched(net, x):
+    with mock.patch.object(torch, "tanh", torch.sin), mock.patch.object(torch.Tensor, "cos", torch.Tensor.abs):
+        return torch.tanh(x).cos().tolist()
+
+
+def scripted(net, x):
+    return torch.jit.script(torch.nn.Sequential(torch.nn.ReLU(True), torch.nn.Softmax(0)))(x).tolist()
+
+
+def warning_places(net, x):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.add(x, 1, out=torch.ones(1))
+        net[0](x).std(dim=(0, 1), correction=99)
+    return [(each.filename, each.lineno) for each in caught]
+
+
+def in_a_thread(net, x):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(net[0](x).sum().item()), daemon=True)
+    thread.start()
+    thread.join()
+    return found
+
+
+def wrong_call(net, x):
+    with pytest.raises(RuntimeError) as caught:
+        x.add_(torch.ones(7))
+    return str(caught.value)
+
+
+AT_REST = {
+    "identities": lambda net, x: (torch.relu_ is vars(torch)["relu_"], torch.Tensor.add_, torch.nn.Module.__call__),
+    "sequences": lambda net, x: (
+        ctypes.pythonapi.PySequence_Check(ctypes.py_object(x)),
+        torch.tensor([x[0, 0]]).tolist(),
+    ),
+    "subclass": lambda net, x: (x.as_subclass(Counting).add_(1), torch.relu_(x.as_subclass(Counting))),
+    "copies": lambda net, x: pickle.loads(pickle.dumps(copy.deepcopy(net))).eval()(x).tolist(),
+    "pickled module": lambda net, x: pickle.loads(pytest.importorskip("cloudpickle").dumps(torch)) is torch,
+    "is a module": lambda net, x: (
+        isinstance(torch, types.ModuleType) and "relu" in dir(torch) and not hasattr(torch, "no")
+    ),
+    "fx": lambda net, x: torch.fx.symbolic_trace(net[0]).code,
+    "func": lambda net, x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x).tolist(),
+    "derivative": lambda net, x: torch.autograd.grad(net[0](x).sum(), net[0].bias)[0].tolist(),
+    "data": lambda net, x: net[0].bias.data.mul_(0.9).tolist(),
+    "device": lambda net, x: torch.device("meta").__enter__().__exit__(None, None, None),
+    "mock": monkeypatched,
+    "script": scripted,
+    "warnings": warning_places,
+    "thread": in_a_thread,
+    "error": wrong_call,
+    "compiled": pytest.param(
+        lambda net, x: torch.compile(torch.sin, backend="eager")(x).tolist(), marks=pytest.mark.exhaustive
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("at_rest", AT_REST.values(), ids=AT_REST)
+def test_what_a_program_does_at_rest_gives_the_same_results(at_rest):
+    plain, watched = plain_and_recorded(at_rest)
+    assert watched == plain
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", case_names("clean"))
+def test_the_correct_cases_end_the_same_and_get_no_finding(name):
+    def ending(checked):
+        outcome = run_cells(read_case(name).cells, checked)
+        tensors = {key: tensor.detach().numpy().tobytes() for key, tensor in outcome.tensors().items()}
+        return outcome.error, outcome.findings, tensors, torch.get_rng_state().tolist()
+
+    assert ending(checked=True) == ending(checked=False)
+
+
+def test_no_tensor_lives_longer_at_rest():
+    inputs = []
+
+    def earlier_are_dead(net, x):
+        inputs.append(weakref.ref(x))
+        return all(each() is None for each in inputs[:-1])
+
+    scope = scope_with(earlier_are_dead)
+    gc.disable()
+    try:
+        recorded(LOOP, scope)
+    finally:
+        gc.enable()
+    assert all(scope["results"])
+
+
+@pytest.mark.parametrize("generation", range(3))
+def test_a_graph_is_found_after_the_collector_has_moved_it_on(generation):
+    source = """
+        w = torch.ones(2, requires_grad=True)
+        for step in range(60):
+            y = w.exp()
+            if step == 50:
+                gc.collect(generation)
+                y.data.mul_(2)
+            y.sum().backward()
+    """
+    (finding,) = recorded(source, namespace(gc=gc, generation=generation)).findings
+    assert (finding.kind, finding.saved.line, finding.writes[0].line) == ("silent", 3, 6)
+
+
+def test_an_interrupt_does_not_land_where_torch_looks_a_method_up_on_the_class():
+    """Torch drops any error of that lookup, and then fails an assertion of its own."""
+
+    def interrupted_in(net, x):
+        steps = [_thread.interrupt_main, partial(getattr, torch.Tensor, "add"), partial(getattr, torch.Tensor, "data")]
+        with pytest.raises(KeyboardInterrupt) as caught:
+            list(map(operator.call, steps))
+        return caught.traceback[-1].name, Recorder.running is not None
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        scope = scope_with(interrupted_in)
+        recorded(LOOP, scope)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert set(scope["results"]) == {("interrupted_in", True)}
+
+
+def test_the_all_clear_says_what_it_covers(tmp_path):
+    scope = scope_with(lambda net, x: len(compat.modes()))
+    report = recorded(LOOP.replace("step >= 40", "True"), scope)
+    report.to_json(tmp_path / "report.json")
+    coverage = {each["check"]: each for each in json.loads((tmp_path / "report.json").read_text())["coverage"]}
+    watched = 1 + sum(scope["results"])  # the mode that is on after one backward watches the next iteration
+    assert coverage.pop("lines")["iterations"] == [[0, watched - 1]]
+    assert [(each["iterations"], each["not_checked"]) for each in coverage.values()] == [([[0, 69]], [])] * 5
+    assert f"Each call to torch was watched in {watched} iterations" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(
+    ("source", "admission"),
+    [
+        ("torch.ones(1) + 1", "No backward ran"),
+        ("torch.func.grad(torch.sin)(torch.ones(()))", "Not checked: NaN inside torch.func"),
+        (
+            "thread = threading.Thread(target=torch.ones(1, requires_grad=True).exp().backward, daemon=True)\n"
+            "thread.start()\nthread.join()",
+            "a thread that was not watched",
+        ),
+    ],
+)
+def test_the_all_clear_admits_what_was_not_checked(source, admission):
+    assert admission in " ".join(str(recorded(source, namespace(threading=threading))).split())
