@@ -1,7 +1,7 @@
 """Walks the edges of a trace. Graphs can have millions of nodes, so nothing here recurses or builds an object for each."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -75,6 +75,10 @@ class Edges:
     def above(self, nodes: Iterable[int]) -> set[int]:
         """Return the nodes and all that depend on them."""
         return _closure(nodes, self.consumers)
+
+    def above_among(self, nodes: Iterable[int], among: Container[int]) -> set[int]:
+        """Return the nodes and all that depend on them by way of these others."""
+        return _closure(nodes, lambda node: [above for above in self.consumers(node) if above in among])
 
     def weights_below(self, roots: Iterable[int]) -> list[int]:
         return sorted(weight for node in self.below(roots) if (weight := weight_of(node)) is not None)

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from workbench.analysis.edges import Edges, weight_of
@@ -10,7 +11,7 @@ from workbench.analysis.iterations import Iterations
 from workbench.analysis.modules import ModuleTree
 from workbench.analysis.training import Training
 from workbench.analysis.versions import Versions
-from workbench.trace.records import Conflict, Source
+from workbench.trace.records import Conflict, Frame, Holder, NamedOptimizer, Sharers, Source
 from workbench.trace.tables import NONE
 from workbench.trace.trace import Trace
 
@@ -24,6 +25,7 @@ class Run:
         self.notes = trace.notes
         self.edges = Edges(trace)
         self.iterations = Iterations(trace)
+        self._weights_reached: dict[int, list[int]] = {}
 
     def with_sources(self, sources: list[Source]) -> "Run":
         """Return the same run with other texts. The indexes, which are slow to make for a large trace, are shared."""
@@ -73,8 +75,10 @@ class Run:
 
     def weights_reached_by(self, backward: int) -> set[int]:
         """Return the weights to which the backward of this time leads."""
-        root = self.root_of(backward)
-        return set() if root is None else set(self.edges.weights_below([root]))
+        if backward not in self._weights_reached:
+            root = self.root_of(backward)
+            self._weights_reached[backward] = [] if root is None else self.edges.weights_below([root])
+        return set(self._weights_reached[backward])
 
     def has_reentrant_checkpoint(self, backward: int) -> bool:
         """Return whether a backward's graph hides weights inside a checkpoint, which also forbids `inputs=`."""
@@ -88,6 +92,45 @@ class Run:
     @cached_property
     def _first_conflicts(self) -> dict[int, Conflict]:
         return {conflict.backward: conflict for conflict in reversed(self.notes.conflicts)}
+
+    @cached_property
+    def aliases(self) -> dict[int, tuple[str, ...]]:
+        """The local names that the target of the write at each site went by."""
+        return dict(self.notes.aliases)
+
+    def sharers_at(self, site: int) -> Sharers | None:
+        """Return who shared the memory that a site wrote to. The recorder searches once for each chain of the user's calls."""
+        return self._sharers.get(self._users_frames(site))
+
+    @cached_property
+    def _sharers(self) -> dict[tuple[Frame, ...], Sharers]:
+        return {self._users_frames(each.site): each for each in reversed(self.notes.sharers)}
+
+    def _users_frames(self, site: int) -> tuple[Frame, ...]:
+        return tuple(frame for frame in self.trace.stack(site) if frame.user)
+
+    def names_of(self, node: int) -> list[str]:
+        """Return the names that held a node in any snapshot, each once."""
+        return list(dict.fromkeys(holder.name for holder in self._holders.get(node, ())))
+
+    @cached_property
+    def _holders(self) -> dict[int, list[Holder]]:
+        found = defaultdict(list)
+        for snapshot in self.notes.snapshots:
+            for node, holder in snapshot.holders:
+                found[node].append(holder)
+        return found
+
+    def optimizers_at(self, backward: int) -> Sequence[NamedOptimizer]:
+        """Return the optimizers that were seen when the backward of this time failed."""
+        return self._optimizers.get(backward, ())
+
+    @cached_property
+    def _optimizers(self) -> dict[int, list[NamedOptimizer]]:
+        found = defaultdict(list)
+        for named in self.notes.optimizers:
+            found[named.backward].append(named)
+        return found
 
     def module_depth(self, site: int) -> int:
         """Return how many calls of a module were under way at a site."""

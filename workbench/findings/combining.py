@@ -7,6 +7,7 @@ from workbench.findings.finding import Finding
 from workbench.findings.kind import Strategy
 from workbench.findings.repair import Repair
 from workbench.findings.words import count
+from workbench.source.edits import Claims, Replacement
 
 
 class Found(NamedTuple):
@@ -49,18 +50,34 @@ def _belongs_with(other: Found, first: Found) -> bool:
 
 def _joined(repair: Repair, others: list[Repair]) -> Repair:
     """Return a repair with the edits of those others that fit. It claims only what all of them claim."""
-    covered = []
-    for other in others:
-        joined = repair.extended(other.replacements)
-        if joined.edits:
-            repair = joined
-            covered.append(other)
+    covered = _fitting(repair, others)
     if not covered:
         return repair
-    repair = repair.extended([], f"The edit also covers {count(len(covered), 'other finding')}.")
+    repair = repair.extended(_replacements_of(covered), f"The edit also covers {count(len(covered), 'other finding')}.")
     differing = [other for other in covered if other.keeps_gradients is not repair.keeps_gradients]
     if not differing:
         return repair
     changes_learning = any(each.keeps_gradients is False for each in (repair, *differing))
     repair = repair.extended([], f"For that part: {differing[0].effect}")
     return replace(repair, keeps_gradients=False if changes_learning else None)
+
+
+def _fitting(repair: Repair, others: list[Repair]) -> list[Repair]:
+    """Return the others that can be made along with a repair, giving way to the earlier ones.
+
+    As a rule those that do not overlap leave valid Python together. Only if they do not is each of them tried.
+    """
+    claims = Claims()
+    claims.take(repair.replacements)
+    apart = [other for other in others if claims.take(other.replacements)]
+    if not apart or repair.extended(_replacements_of(apart)).edits:
+        return apart
+    fitting: list[Repair] = []
+    for other in others:
+        if repair.extended(_replacements_of([*fitting, other])).edits:
+            fitting.append(other)
+    return fitting
+
+
+def _replacements_of(repairs: list[Repair]) -> list[Replacement]:
+    return [replacement for repair in repairs for replacement in repair.replacements]

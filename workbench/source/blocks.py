@@ -126,7 +126,7 @@ def wrap(code: Code, statements: list[ast.stmt], header: str) -> Replacement:
 def _neighbours_on_line(code: Code, statement: ast.stmt) -> list[ast.stmt]:
     """Return the statements that semicolons join to this one, with itself among them."""
     block = code.block(statement)
-    first = last = block.index(statement)
+    first = last = code.position(statement)
     while first > 0 and end_of(block[first - 1]).line == block[first].lineno:
         first -= 1
     while last + 1 < len(block) and end_of(block[last]).line == block[last + 1].lineno:

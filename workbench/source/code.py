@@ -4,10 +4,11 @@ import ast
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from workbench.source.block_index import BlockIndex
 from workbench.trace.records import Frame, Source
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -27,6 +28,11 @@ class Position(NamedTuple):
     column: int
 
 
+class _Place(NamedTuple):
+    block: BlockIndex
+    position: int
+
+
 def start_of(node: Any) -> Position:
     return Position(node.lineno, node.col_offset)
 
@@ -38,6 +44,18 @@ def end_of(node: Any) -> Position:
 def first_line_of(statement: ast.stmt) -> int:
     """Return the line on which a statement begins, counting its decorators."""
     return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
+def blocks_of(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    """Yield the blocks of a compound statement, with those of its `except` and `case` clauses."""
+    for _, value in ast.iter_fields(node):
+        if not isinstance(value, list) or not value:
+            continue
+        if isinstance(value[0], ast.stmt):
+            yield value
+        elif isinstance(value[0], ast.ExceptHandler | ast.match_case):
+            for clause in value:
+                yield clause.body
 
 
 def parse(text: str) -> ast.Module:
@@ -129,12 +147,35 @@ class Code:
 
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
         """Return the list of statements in which this one stands."""
-        fields = (value for _, value in ast.iter_fields(self.parent[statement]))
-        return next(field for field in fields if isinstance(field, list) and statement in field)
+        return self._places[statement].block.statements
 
-    def statements_in(self, scope: ast.AST) -> list[ast.stmt]:
+    def position(self, statement: ast.stmt) -> int:
+        """Return how many statements stand above this one in its block."""
+        return self._places[statement].position
+
+    def mentioning(self, start: ast.stmt, words: Iterable[str], skip: int = 0) -> Iterator[ast.stmt]:
+        """Yield those statements of a block that hold one of the words, from `skip` places below `start` on."""
+        block, position = self._places[start]
+        return block.mentioning(words, position + skip)
+
+    @cached_property
+    def _places(self) -> dict[ast.stmt, _Place]:
+        places: dict[ast.stmt, _Place] = {}
+        for owner in (self.tree, *self.statements):
+            for block in map(BlockIndex, blocks_of(owner)):
+                places |= {statement: _Place(block, position) for position, statement in enumerate(block.statements)}
+        return places
+
+    def statements_in(self, scope: ast.AST) -> Sequence[ast.stmt]:
         """Return the statements of a function or of the top level, at any depth but not in other functions."""
-        return [statement for statement in self.statements if self.scope(statement) is scope]
+        return self._statements_by_scope.get(scope, ())
+
+    @cached_property
+    def _statements_by_scope(self) -> dict[ast.AST, list[ast.stmt]]:
+        found: dict[ast.AST, list[ast.stmt]] = defaultdict(list)
+        for statement in self.statements:
+            found[self.scope(statement)].append(statement)
+        return found
 
     def text(self, node: ast.AST) -> str:
         """Return a node as the user wrote it."""

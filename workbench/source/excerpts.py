@@ -11,7 +11,7 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
-from workbench.source.code import Code, end_of, first_line_of, start_of
+from workbench.source.code import Code, blocks_of, end_of, first_line_of, start_of
 
 
 class Excerpts:
@@ -33,7 +33,7 @@ class Excerpts:
         """Add the lines of the block's wanted statements, and return whether it has any."""
         statements = [statement for statement in block if not wanted.isdisjoint(_lines_of(statement))]
         for statement in statements:
-            inner_blocks = list(_blocks_of(statement))
+            inner_blocks = list(blocks_of(statement))
             inner_lines = {line for inner in inner_blocks for each in inner for line in _lines_of(each)}
             own_lines = [line for line in _lines_of(statement) if line not in inner_lines]
             kept |= {line: self._masked[line] for line in own_lines}
@@ -81,18 +81,6 @@ class Excerpts:
 
 def _lines_of(statement: ast.stmt) -> range:
     return range(first_line_of(statement), end_of(statement).line + 1)
-
-
-def _blocks_of(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    """Yield the blocks of a compound statement, with those of its `except` and `case` clauses."""
-    for _, value in ast.iter_fields(node):
-        if not isinstance(value, list) or not value:
-            continue
-        if isinstance(value[0], ast.stmt):
-            yield value
-        elif isinstance(value[0], ast.ExceptHandler | ast.match_case):
-            for clause in value:
-                yield clause.body
 
 
 def _strings_in(tree: ast.AST) -> Iterator[ast.AST]:

@@ -6,6 +6,7 @@ an attribute into any other function. In `return loss, hits.item()` only the sec
 """
 
 import ast
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -83,9 +84,12 @@ class _Follower:
         code = location.code
         for part in parts:
             self._climb(code, _Held(location.node, part))
-        for statement in code.statements_in(location.scope):
-            if start_of(statement) > start_of(location.statement):
-                self._read(code, statement)
+        statements = code.statements_in(location.scope)
+        following = bisect_right(statements, start_of(location.statement), key=start_of)
+        for statement in statements[following:]:
+            if self.flow.reaches_goal:
+                break
+            self._read(code, statement)
         return list(dict.fromkeys(self._returned))
 
     def follow_attributes(self, codes: list[Code]) -> None:

@@ -1,12 +1,14 @@
 """Finds the frames of a trace in the user's source."""
 
 import ast
+from collections import defaultdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.source.code import Code, Loop, Scope
 from workbench.source.imports import Imports
 from workbench.source.reachable import Reachable
+from workbench.source.remembering import remembered
 from workbench.trace.records import Frame
 from workbench.trace.trace import Trace
 
@@ -45,11 +47,11 @@ class Siblings(NamedTuple):
 
     @property
     def are_in_order(self) -> bool:
-        return self.block.index(self.first) < self.block.index(self.second)
+        return self.code.position(self.first) < self.code.position(self.second)
 
     @property
     def between(self) -> list[ast.stmt]:
-        return self.block[self.block.index(self.first) + 1 : self.block.index(self.second)]
+        return self.block[self.code.position(self.first) + 1 : self.code.position(self.second)]
 
 
 def siblings_around(code: Code, first: ast.stmt, second: ast.stmt) -> Siblings | None:
@@ -57,9 +59,14 @@ def siblings_around(code: Code, first: ast.stmt, second: ast.stmt) -> Siblings |
     for outer in code.enclosing(first):
         if isinstance(outer, ast.stmt):
             for other in code.enclosing(second):
-                if other is not outer and other in code.block(outer):
+                if other is not outer and isinstance(other, ast.stmt) and code.block(other) is code.block(outer):
                     return Siblings(code, outer, other)
     return None
+
+
+@remembered
+def _loops_in(code: Code) -> list[Loop]:
+    return [statement for statement in code.statements if isinstance(statement, Loop)]
 
 
 class Program:
@@ -129,8 +136,8 @@ class Program:
         if not header.user:
             return None
         code = self.code(header.source)
-        for statement in code.statements:
-            if isinstance(statement, Loop) and statement.lineno <= header.line <= statement.body[0].lineno:
+        for statement in _loops_in(code):
+            if statement.lineno <= header.line <= statement.body[0].lineno:
                 return SourceLocation(code, statement, record.depth)
         return None
 
@@ -146,3 +153,16 @@ class Program:
     def runs_in(self, site: int, statement: ast.stmt) -> bool:
         """Return whether a site lies in a statement, or in something that the statement calls."""
         return any(statement in location.code.enclosing(location.statement) for location in self.locations(site))
+
+    def sites_in(self, statement: ast.stmt) -> set[int]:
+        """Return all the sites that run in a statement."""
+        return self._sites_by_statement.get(statement, set())
+
+    @cached_property
+    def _sites_by_statement(self) -> dict[ast.AST, set[int]]:
+        found = defaultdict(set)
+        for site in range(len(self._trace.notes.sites)):
+            for location in self.locations(site):
+                for outer in location.code.enclosing(location.statement):
+                    found[outer].add(site)
+        return found

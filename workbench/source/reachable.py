@@ -29,7 +29,7 @@ class Reachable:
 
     def _is_below_failure(self, code: Code, statement: ast.stmt) -> bool:
         frame = self._failed_at
-        outermost = next(outer for outer in code.enclosing(statement) if outer in code.tree.body)
+        outermost = next(outer for outer in code.enclosing(statement) if code.parent[outer] is code.tree)
         return frame is not None and frame.source == code.index and outermost.lineno > frame.end_line
 
     def _is_in_other_branch(self, code: Code, statement: ast.stmt) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from workbench.source.assignments import Assignment, assignments, is_initial_val
 from workbench.source.code import Code, Function
 from workbench.source.containers import Steps
 from workbench.source.program import Program, SourceLocation
+from workbench.source.remembering import remembered
 from workbench.trace.records import Holder, Owner
 
 
@@ -88,18 +90,26 @@ def _stores_to(
 ) -> Iterator[Store]:
     """Yield the statements that assign to the part of a holder's name that ends in this word."""
     for code in program.codes():
-        for statement in code.statements:
-            for assignment in assignments(statement):
-                if variables.last_word(assignment.target) != word or is_initial_value(assignment.value):
-                    continue
-                if step_count and isinstance(assignment.target, ast.Name) and not assignment.adds:
-                    continue  # `loss = ...` is no store of `record.loss`
-                distance = _distance(code, statement, assignment, running)
-                remaining = holder.steps[step_count:]
-                if distance is None or not program.reachable.may_have_run(code, statement):
-                    continue
-                if _may_fill(assignment, remaining):
-                    yield Store(code, statement, assignment, holder, _inner_steps(assignment, remaining), distance)
+        for statement, assignment in _assignments_by_word(code).get(word, ()):
+            if step_count and isinstance(assignment.target, ast.Name) and not assignment.adds:
+                continue  # `loss = ...` is no store of `record.loss`
+            distance = _distance(code, statement, assignment, running)
+            remaining = holder.steps[step_count:]
+            if distance is None or not program.reachable.may_have_run(code, statement):
+                continue
+            if _may_fill(assignment, remaining):
+                yield Store(code, statement, assignment, holder, _inner_steps(assignment, remaining), distance)
+
+
+@remembered
+def _assignments_by_word(code: Code) -> dict[str, list[tuple[ast.stmt, Assignment]]]:
+    """Return the assignments of anything but an initial value, by the last word of their target."""
+    found = defaultdict(list)
+    for statement in code.statements:
+        for assignment in assignments(statement):
+            if not is_initial_value(assignment.value):
+                found[variables.last_word(assignment.target)].append((statement, assignment))
+    return found
 
 
 def _may_fill(assignment: Assignment, remaining: Steps) -> bool:

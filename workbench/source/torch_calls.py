@@ -3,11 +3,13 @@
 import ast
 
 from workbench.source import variables
+from workbench.source.remembering import remembered
 
 BACKWARD_METHODS = ("backward", "manual_backward")
 """The second is Lightning's."""
 
 
+@remembered
 def runs_backward(node: ast.AST) -> bool:
     return bool(variables.calls(node, *BACKWARD_METHODS))
 

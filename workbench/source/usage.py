@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from workbench.source import variables
 from workbench.source.assignments import assignments
 from workbench.source.code import Code, Function, Loop
+from workbench.source.remembering import remembered
 
 
 def path_of(node: ast.AST) -> str:
@@ -26,11 +27,13 @@ def path_of(node: ast.AST) -> str:
 
 def uses(*nodes: ast.AST) -> set[str]:
     """Return the paths whose values the code reads, leaving out the variables of its comprehensions."""
-    found = set()
-    for node in nodes:
-        private = variables.binds(*(part.target for part in ast.walk(node) if isinstance(part, ast.comprehension)))
-        found |= {path for path in _read_paths(node) if path.partition(".")[0] not in private}
-    return found
+    return {path for node in nodes for path in _uses(node)}
+
+
+@remembered
+def _uses(node: ast.AST) -> set[str]:
+    private = variables.binds(*(part.target for part in ast.walk(node) if isinstance(part, ast.comprehension)))
+    return {path for path in _read_paths(node) if path.partition(".")[0] not in private}
 
 
 def _read_paths(node: ast.AST) -> Iterator[str]:
@@ -53,24 +56,25 @@ def defines(*statements: ast.stmt) -> set[str]:
     return paths - {""}
 
 
+@remembered
 def replaces(statement: ast.stmt) -> set[str]:
     """Return the paths whose old values are gone after a statement, and which it does not read."""
     if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
         return set()
     targets = [each.target for each in assignments(statement) if not isinstance(each.target, ast.Subscript)]
-    return {path for path in map(path_of, targets) if not touches({path}, uses(statement))}
+    return {path for path in map(path_of, targets) if not touches({path}, _uses(statement))}
 
 
 def touches(defined: Iterable[str], used: set[str]) -> bool:
     """Return whether one of the paths is used, as a whole or in part."""
-    return any(
-        path == other or other.startswith(f"{path}.") or path.startswith(f"{other}.")
-        for path in defined
-        for other in used
-    )
+    return any(path in used or any(_is_part_or_whole(path, other) for other in used) for path in defined)
 
 
-def reads_first(statements: Sequence[ast.stmt], path: str) -> bool | None:
+def _is_part_or_whole(path: str, other: str) -> bool:
+    return other.startswith(f"{path}.") or path.startswith(f"{other}.")
+
+
+def reads_first(statements: Iterable[ast.stmt], path: str) -> bool | None:
     """Return True if the statements may read a value, False if they surely replace it first, and otherwise None."""
     may_have_left = False
     for statement in statements:
@@ -87,7 +91,7 @@ def _reads_first_within(statement: ast.stmt, path: str) -> bool | None:
     if isinstance(statement, ast.For) and not touches({path}, uses(statement.iter, *statement.orelse)):
         is_read = path not in variables.binds(statement.target) and reads_first(statement.body, path)
         return True if is_read else None  # the loop may not run at all
-    return True if touches({path}, uses(statement)) else None
+    return True if touches({path}, _uses(statement)) else None
 
 
 def _outside_loops(node: ast.AST) -> Iterator[ast.AST]:
@@ -109,19 +113,25 @@ def is_read_after(code: Code, statement: ast.stmt, path: str) -> bool:
     for outer in code.enclosing(statement):
         if isinstance(outer, Function):
             break
-        if outer is not statement and isinstance(outer, Loop) and _next_iteration_reads(outer, path):
+        if outer is not statement and isinstance(outer, Loop) and _next_iteration_reads(code, outer, path):
             return True
         if isinstance(outer, ast.stmt):
-            block = code.block(outer)
-            if (found := reads_first(block[block.index(outer) + 1 :], path)) is not None:
+            later = code.mentioning(outer, _deciding_words(path), skip=1)
+            if (found := reads_first(later, path)) is not None:
                 return found
     return False
 
 
-def _next_iteration_reads(loop: Loop, path: str) -> bool:
+def _next_iteration_reads(code: Code, loop: Loop, path: str) -> bool:
+    body = code.mentioning(loop.body[0], _deciding_words(path))
     if isinstance(loop, ast.While):
-        return touches({path}, uses(loop.test)) or bool(reads_first(loop.body, path))
-    return path not in variables.binds(loop.target) and bool(reads_first(loop.body, path))
+        return touches({path}, uses(loop.test)) or bool(reads_first(body, path))
+    return path not in variables.binds(loop.target) and bool(reads_first(body, path))
+
+
+def _deciding_words(path: str) -> list[str]:
+    """Return the words without which a statement has no say in `reads_first`."""
+    return [path.partition(".")[0], "break", "continue"]
 
 
 def statements_before(code: Code, statement: ast.stmt) -> list[ast.stmt]:
@@ -131,18 +141,28 @@ def statements_before(code: Code, statement: ast.stmt) -> list[ast.stmt]:
         if isinstance(outer, Function):
             break
         if isinstance(outer, ast.stmt):
-            block = code.block(outer)
-            found = block[: block.index(outer)] + found
+            found = code.block(outer)[: code.position(outer)] + found
     return found
 
 
 def statements_after(code: Code, statement: ast.stmt) -> list[ast.stmt]:
     """Return what follows a statement, up to the end of the innermost loop or function."""
     found: list[ast.stmt] = []
+    for outer in _up_to_loop(code, statement):
+        found += code.block(outer)[code.position(outer) + 1 :]
+    return found
+
+
+def mentions_after(code: Code, statement: ast.stmt, *words: str) -> Iterator[ast.stmt]:
+    """Yield those of `statements_after` that hold one of the words."""
+    for outer in _up_to_loop(code, statement):
+        yield from code.mentioning(outer, words, skip=1)
+
+
+def _up_to_loop(code: Code, statement: ast.stmt) -> Iterator[ast.stmt]:
+    """Yield a statement and those around it, within the innermost loop or function."""
     for outer in code.enclosing(statement):
         if outer is not statement and isinstance(outer, Function | Loop):
             break
         if isinstance(outer, ast.stmt):
-            block = code.block(outer)
-            found += block[block.index(outer) + 1 :]
-    return found
+            yield outer

@@ -4,6 +4,7 @@ import ast
 from typing import TypeGuard
 
 from workbench.source.imports import Imports
+from workbench.source.remembering import remembered
 
 
 def reads(*nodes: ast.AST) -> set[str]:
@@ -25,6 +26,7 @@ def binds(*nodes: ast.AST) -> set[str]:
     return {name.id for name in assigned if name not in private}
 
 
+@remembered
 def declared(scope: ast.AST) -> set[str]:
     """Return the variables that the code declares `global` or `nonlocal`."""
     return {name for part in ast.walk(scope) if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names}

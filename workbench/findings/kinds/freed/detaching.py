@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workbench.analysis.edges import Edge
 from workbench.findings.context import Context
-from workbench.findings.kinds.freed.find import Freed, names_of
+from workbench.findings.kinds.freed.find import Freed
 from workbench.findings.repair import Repair
 from workbench.findings.words import named
 from workbench.source import rewrite
@@ -51,7 +51,7 @@ def _detach(context: Context, backward: int, other: int) -> Iterator[Repair]:
 
 def _use_of(context: Context, edge: Edge, others_code: set[ast.AST]) -> _Use | None:
     """Return where the user's code names the tensor on an edge, in an expression that the other loss does not need."""
-    names = names_of(context.run, edge.producer)
+    names = context.run.names_of(edge.producer)
     for location in context.program.locations(context.trace.site_of(edge.consumer)):
         if location.node in others_code:
             continue

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from workbench.analysis.edges import Edge
 from workbench.analysis.events import Event, backward_event, node_event
@@ -31,9 +32,10 @@ def find(context: Context) -> Iterator[Finding]:
             freeing = _freed_by(context.run, conflict.node)
             line = context.trace.line_at(freeing.site) if freeing else None
             by_freeing_line[line].append(conflict)
+    entries = _Entries(context.run)
     for conflicts in by_freeing_line.values():
         last_backward = conflicts[-1].backward
-        yield _finding(context, [conflict for conflict in conflicts if conflict.backward == last_backward])
+        yield _finding(context, [conflict for conflict in conflicts if conflict.backward == last_backward], entries)
     yield from unexplained_errors(context, "freed")
 
 
@@ -44,7 +46,7 @@ def _freed_by(run: Run, node: int) -> Event | None:
     return backward_event(run.trace, int(row["freed"]))
 
 
-def _finding(context: Context, conflicts: list[Conflict]) -> Freed:
+def _finding(context: Context, conflicts: list[Conflict], entries: "_Entries") -> Freed:
     run, lead = context.run, conflicts[0]
     nodes = [conflict.node for conflict in conflicts]
     freeing = _freed_by(run, lead.node)
@@ -59,8 +61,8 @@ def _finding(context: Context, conflicts: list[Conflict]) -> Freed:
         entry = None
         names = holders_of(run, lead.node, except_node=run.root_of(lead.backward)) or holders_of(run, lead.node)
     else:
-        entry = _entry(run, nodes, lead.backward)
-        names = names_of(run, entry.producer) if entry else []
+        entry = entries.towards(nodes, lead.backward)
+        names = run.names_of(entry.producer) if entry else []
     return Freed(
         time=lead.backward,
         raised=run.conflict_that_raised(lead.backward) is lead,
@@ -79,19 +81,35 @@ def _is_inside(run: Run, backward: Event, loop: int) -> bool:
     return loop in run.trace.loops_at(backward.site)
 
 
-def names_of(run: Run, node: int) -> list[str]:
-    holders = [holder for snapshot in run.notes.snapshots for held, holder in snapshot.holders if held == node]
-    return list(dict.fromkeys(holder.name for holder in holders))
+class _Border(NamedTuple):
+    """Where a backward passed from nodes that were still whole into freed ones."""
+
+    newest_consumers: dict[int, int]
+    """For each freed node on the border, the newest of the whole ones that lead to it."""
+    behind: set[int]
+    """Those freed nodes, and all that they depend on."""
 
 
-def _entry(run: Run, nodes: list[int], backward: int) -> Edge | None:
-    """Return the newest edge from a node that was still whole into the freed part."""
-    root = run.root_of(backward)
-    if root is None:
-        return None
-    on_the_way = run.edges.above(nodes)
-    reached = run.edges.below([root], unless_freed_by=backward) & on_the_way
-    whole = [node for node in reached if not run.edges.is_freed(node, backward)]
-    edges = [Edge(node, below) for node in whole for below in run.edges.inputs(node) if below in on_the_way]
-    entries = [edge for edge in edges if run.edges.is_freed(edge.producer, backward)]
-    return max(entries, key=lambda edge: (edge.producer, edge.consumer), default=None)
+class _Entries:
+    """One backward can run into thousands of freed graphs, so its own graph is walked once."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._borders: dict[int, _Border] = {}
+
+    def towards(self, nodes: list[int], backward: int) -> Edge | None:
+        """Return the newest edge from a node that was still whole into the freed part that holds these nodes."""
+        if backward not in self._borders:
+            self._borders[backward] = self._border_of(backward)
+        consumers, behind = self._borders[backward]
+        on_the_way = self._run.edges.above_among(nodes, behind)
+        producer = max((node for node in on_the_way if node in consumers), default=None)
+        return None if producer is None else Edge(consumers[producer], producer)
+
+    def _border_of(self, backward: int) -> _Border:
+        edges = self._run.edges
+        root = self._run.root_of(backward)
+        reached = edges.below([] if root is None else [root], unless_freed_by=backward)
+        whole = sorted(node for node in reached if not edges.is_freed(node, backward))
+        consumers = {below: node for node in whole for below in edges.inputs(node) if edges.is_freed(below, backward)}
+        return _Border(consumers, edges.below(consumers))

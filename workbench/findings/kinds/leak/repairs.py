@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from workbench.findings.context import Context
 from workbench.findings.kind import Strategy
@@ -9,7 +10,9 @@ from workbench.findings.kinds.leak.find import Leak
 from workbench.findings.repair import Repair
 from workbench.findings.shared.carry.detaching import detached_at
 from workbench.source import variables
+from workbench.source.code import Scope
 from workbench.source.edits import Replacement
+from workbench.source.remembering import remembered
 from workbench.source.stores import Store
 
 _LAST_BACKWARDS = 4
@@ -23,11 +26,10 @@ def detach_kept_value(context: Context, leak: Leak) -> Iterator[Repair]:
     store = leak.store
     if store is None:
         return
-    loss_sites = _sites_of_losses(context)
-    if _is_trained_on(context, store, loss_sites):
+    if _is_trained_on(context, store):
         return
     title = "Keep the value without its graph."
-    replacements = _untracked(context, store, loss_sites) if store.is_in_place else detached_at(context, store)
+    replacements = _untracked(context, store) if store.is_in_place else detached_at(context, store)
     if leak.loop in context.run.iterations.training_loops:
         yield Repair(
             title, "No backward goes through it, so the gradients stay the same.", replacements, keeps_gradients=True
@@ -36,13 +38,14 @@ def detach_kept_value(context: Context, leak: Leak) -> Iterator[Repair]:
         yield Repair(title, "Training is not affected, unless you meant to call backward on it.", replacements)
 
 
-def _untracked(context: Context, store: Store, loss_sites: set[int]) -> list[Replacement]:
+def _untracked(context: Context, store: Store) -> list[Replacement]:
     """Put a write under `no_grad`, unless a loss needs something that the same statement computes."""
-    if any(context.program.runs_in(site, store.statement) for site in loss_sites):
+    if any(context.program.runs_in(site, store.statement) for site in _sites_of_losses(context)):
         return []
     return context.under_no_grad(store.code, [store.statement])
 
 
+@remembered
 def _sites_of_losses(context: Context) -> set[int]:
     """Return the sites of the last backwards, and of all the operations that they went through."""
     run = context.run
@@ -51,14 +54,29 @@ def _sites_of_losses(context: Context) -> set[int]:
     return {run.trace.site_of(node) for node in nodes} | set(last_backwards["site"].tolist())
 
 
-def _is_trained_on(context: Context, store: Store, loss_sites: set[int]) -> bool:
+def _is_trained_on(context: Context, store: Store) -> bool:
     """Return whether a loss is computed from what the store has kept, as in `losses[-1].backward()`."""
     word = variables.last_word(store.assignment.target)
-    locations = [location for site in loss_sites for location in context.program.locations(site)[-1:]]
+    read = _read_by_losses(context)
     if not isinstance(store.assignment.target, ast.Name):
-        return any(word in variables.words_in(location.node) for location in locations)
-    scope = store.code.scope(store.statement)
-    return any(word in variables.reads(location.node) for location in locations if location.scope is scope)
+        return word in read.words
+    return (store.code.scope(store.statement), word) in read.variables
+
+
+class _Read(NamedTuple):
+    words: set[str]
+    variables: set[tuple[Scope, str]]
+
+
+@remembered
+def _read_by_losses(context: Context) -> _Read:
+    """Return what is mentioned in the expressions that computed the last losses."""
+    read = _Read(set(), set())
+    for site in _sites_of_losses(context):
+        for location in context.program.locations(site)[-1:]:
+            read.words.update(variables.words_in(location.node))
+            read.variables.update((location.scope, name) for name in variables.reads(location.node))
+    return read
 
 
 def loop_under_no_grad(context: Context, leak: Leak) -> Iterator[Repair]:

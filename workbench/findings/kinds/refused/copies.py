@@ -72,8 +72,9 @@ def _last_assignment(write: SourceLocation, name: str) -> ast.stmt | None:
 
 def _wholes(finding: Refused, write: SourceLocation, name: str) -> set[str]:
     """Return the variables that the target was taken from, and that share its memory."""
-    given = readers.values_given_to(write, ast.Name(name))[-1:]
-    sources = [*given, *(loop.iter for loop in readers.loops_over(write, name))]
+    sources = [loop.iter for loop in readers.loops_over(write, name)]
+    if given := readers.last_value_given_to(write, ast.Name(name)):
+        sources.append(given)
     return variables.reads(*sources) & set(finding.names) - {name}
 
 

@@ -55,8 +55,8 @@ def clear_after_step(context: Context, finding: Unzeroed) -> Iterator[Repair]:
     step = context.program.location(site)
     if step is None or not isinstance(step.statement, ast.Expr) or not (optimizer := _optimizer(context, step, site)):
         return
-    block = step.code.block(step.statement)
-    reads_gradients_later = any("grad" in variables.words_in(each) for each in block[block.index(step.statement) :])
+    later = step.code.mentioning(step.statement, ["grad"])
+    reads_gradients_later = any("grad" in variables.words_in(each) for each in later)
     if not reads_gradients_later and len(context.run.training.optimizers_in_use) == 1:
         call = f"{optimizer}.zero_grad()"
         yield _repair(call, "after the step", blocks.insert_after(step.code, step.statement, [call]))

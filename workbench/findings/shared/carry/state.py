@@ -100,7 +100,7 @@ def _detached_at_stores(context: Context, finding: BackwardFinding) -> list[Repl
 def _is_used_afterwards(store: Store) -> bool:
     """Detaching `h = cell(x, h)` right there would also cut it off from its own iteration's loss."""
     code, word = store.code, variables.last_word(store.assignment.target)
-    later = [s for s in code.statements_in(code.scope(store.statement)) if s.lineno > store.statement.lineno]
+    later = (s for s in code.statements_in(code.scope(store.statement)) if s.lineno > store.statement.lineno)
     return bool(code.loops(store.statement)) or any(word in variables.words_in(statement) for statement in later)
 
 
@@ -137,7 +137,9 @@ def _place_at(context: Context, carry: Carry, location: SourceLocation, has_the_
         for each in (holder, *_in_other_layers(context, carry, holder)):
             whole = whole_of(each)
             states.setdefault(whole.name, _State(whole.name, paths_beside(context, each, whole.steps)))
-    return _Place(location, list(states.values())) if 0 < len(states) <= _MOST_STATES else None
+        if len(states) > _MOST_STATES:
+            return None
+    return _Place(location, list(states.values())) if states else None
 
 
 def _best_holder(location: SourceLocation, holders: tuple[Holder, ...], has_the_loop: bool) -> Holder | None:

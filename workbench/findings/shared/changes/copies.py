@@ -14,6 +14,7 @@ from workbench.findings.words import quoted_or
 from workbench.source import blocks, rewrite, variables
 from workbench.source.assignments import unpacks
 from workbench.source.program import SourceLocation
+from workbench.source.remembering import remembered
 from workbench.trace.records import Conflict
 
 _MOST_PLACES = 6
@@ -109,12 +110,17 @@ def _evaluates_to_result(context: Context, finding: Changed, saving: SourceLocat
     return True
 
 
+@remembered
+def _fills_after_saving(context: Context) -> bool:
+    """Return whether the run has an RReLU, a copy of whose noise would be empty."""
+    operations = set(context.trace.nodes["operation"].tolist())
+    return any("Rrelu" in context.trace.word(operation) for operation in operations)
+
+
 def keep_copies(context: Context, finding: Changed) -> Iterator[Repair]:
     """Have the saving statements keep copies of everything. This needs to know nothing but the statements."""
     statements = dict.fromkeys((each.location.code, each.location.statement) for each in _savings(context, finding))
-    operations = {context.trace.word(word) for word in set(context.trace.nodes["operation"].tolist())}
-    fills_after_saving = any("Rrelu" in operation for operation in operations)  # a copy of its noise would be empty
-    if not finding.copies_give_true_gradients or len(statements) > _MOST_PLACES or fills_after_saving:
+    if not finding.copies_give_true_gradients or len(statements) > _MOST_PLACES or _fills_after_saving(context):
         return
     replacements = []
     for code, statement in statements:

@@ -26,7 +26,7 @@ def names_of(context: Context, conflict: Conflict, write: Event) -> TensorNames:
     """Return the names of a conflict's tensor, best first."""
     saving = context.program.location(context.trace.site_of(conflict.node))
     writing = context.program.location(write.site)
-    aliases = list(dict(context.run.notes.aliases).get(write.site, ()))
+    aliases = list(context.run.aliases.get(write.site, ()))
     written_as = []
     if writing and (target := _target(context, writing, write)):
         written_as.append(writing.code.text(target))

@@ -113,7 +113,7 @@ def _new_value_is_used(write: SourceLocation, target: ast.expr, others: Onlooker
         return True
     if isinstance(write.scope, ast.Module):
         return not others.names or readers.is_read_later(write, target.id)
-    is_local = bool(readers.values_given_to(write, target)) or readers.is_argument(write, target)
+    is_local = readers.last_value_given_to(write, target) is not None or readers.is_argument(write, target)
     return is_local and readers.is_read_later(write, target.id)
 
 

@@ -1,13 +1,17 @@
 """Finds a saved tensor among the operands of the user's expression."""
 
 import ast
+import heapq
+from collections import defaultdict
+from typing import NamedTuple
 
 from workbench.findings.context import Context
 from workbench.findings.shared.changes.finding import Changed
 from workbench.source import variables
 from workbench.source.assignments import assignments
-from workbench.source.code import Function
+from workbench.source.code import Code, Function, Position, Scope, start_of
 from workbench.source.program import SourceLocation
+from workbench.source.remembering import remembered
 
 NO_TENSOR = (ast.Constant, ast.Lambda, ast.JoinedStr, ast.Starred, ast.ListComp, ast.GeneratorExp, ast.Dict, ast.Slice)
 _DESCRIPTIONS = {"shape", "size", "dim", "device", "dtype", "len", "numel", "item", "ndim"}
@@ -63,12 +67,43 @@ def words_for_tensor(context: Context, finding: Changed) -> set[str]:
     for location in context.program.locations(finding.saved.site):
         if caller:
             words |= _parameters_given(caller, location, words)
-        for statement in location.code.statements_in(location.scope):
-            if isinstance(statement, ast.Assign):
-                given = [each for each in assignments(statement) if refers_to(each.value, words)]
-                words |= {variables.last_word(each.target) for each in given}
+        words = _with_views(location, words)
         caller = location
     return words - {""}
+
+
+class _View(NamedTuple):
+    """An assignment that gives a tensor, or a view of it, another word."""
+
+    start: Position
+    word: str
+
+
+def _with_views(location: SourceLocation, words: set[str]) -> set[str]:
+    """Add the words that a function's assignments, from top to bottom, give to the same memory."""
+    views = _views_in(location.code)
+    found = set()
+    waiting = [_View(Position(0, 0), word) for word in sorted(words)]
+    while waiting:
+        start, word = heapq.heappop(waiting)
+        if word and word not in found:
+            found.add(word)
+            for view in views.get((location.scope, word), ()):
+                if view.start > start:
+                    heapq.heappush(waiting, view)
+    return found
+
+
+@remembered
+def _views_in(code: Code) -> dict[tuple[Scope, str], list[_View]]:
+    """Return each function's assignments by the word of the tensor that they pass on."""
+    found = defaultdict(list)
+    for statement in code.statements:
+        if isinstance(statement, ast.Assign):
+            for target, value, _ in assignments(statement):
+                view = _View(start_of(statement), variables.last_word(target))
+                found[code.scope(statement), _viewed(value)].append(view)
+    return found
 
 
 def _last_word(name: str) -> str:

@@ -9,6 +9,7 @@ from workbench.source.assignments import assignments
 from workbench.source.code import Code
 from workbench.source.edits import Replacement
 from workbench.source.program import SourceLocation
+from workbench.source.remembering import remembered
 
 
 class _Flag(NamedTuple):
@@ -26,10 +27,15 @@ def without_inplace_flag(context: Context, site: int) -> list[Replacement]:
         return [rewrite.remove_argument(write.code, write.node, argument)]
     layers = [frame.module for frame in context.trace.stack(site)[write.depth + 1 :] if frame.module]
     flags = _flags_of_layer(context, write, layers[-1]) if layers else []
-    statements = [node.value for node in write.code.nodes if isinstance(node, ast.Expr)]
-    if variables.called(write.node) in map(variables.called, statements):
+    if variables.called(write.node) in _called_for_effect(write.code):
         return []  # another call of the layer throws its result away, and so relies on the flag
     return [rewrite.remove_argument(*flag) for flag in flags]
+
+
+@remembered
+def _called_for_effect(code: Code) -> set[str]:
+    """Return the last words of the calls whose results are thrown away."""
+    return {variables.called(statement.value) for statement in code.statements if isinstance(statement, ast.Expr)}
 
 
 def _keyword_flag(call: ast.Call) -> ast.keyword | None:

@@ -1,33 +1,48 @@
 """Asks the source where a written variable came from, and who reads it afterwards."""
 
 import ast
+from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
 
 from workbench.source import usage, variables
 from workbench.source.assignments import assignments
-from workbench.source.code import Function, start_of
+from workbench.source.code import Code, Function, Position, Scope, start_of
 from workbench.source.program import SourceLocation
+from workbench.source.remembering import remembered
 
 _SHARES_MEMORY = {"view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "t", "detach",
                   "contiguous", "to", "float", "cpu", "cuda", "expand", "narrow", "unbind", "chunk", "split"}  # fmt: skip
 
 
-def values_given_to(write: SourceLocation, target: ast.expr) -> list[ast.expr]:
-    """Return what the statements above a write have assigned to its target."""
-    return [
-        assignment.value
-        for statement in write.code.statements_in(write.scope)
-        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and start_of(statement) < start_of(write.statement)
-        for assignment in assignments(statement)
-        if ast.unparse(assignment.target) == ast.unparse(target)
-    ]
+class _Given(NamedTuple):
+    start: Position
+    value: ast.expr
+
+
+def last_value_given_to(write: SourceLocation, target: ast.expr) -> ast.expr | None:
+    """Return what the statements above a write have last assigned to its target."""
+    given = _values_given(write.code).get((write.scope, ast.unparse(target)), [])
+    count_above = bisect_left(given, start_of(write.statement), key=lambda each: each.start)
+    return given[count_above - 1].value if count_above else None
+
+
+@remembered
+def _values_given(code: Code) -> dict[tuple[Scope, str], list[_Given]]:
+    """Return in order the values that each function assigns to each target."""
+    found = defaultdict(list)
+    for statement in code.statements:
+        if isinstance(statement, (ast.Assign, ast.AnnAssign)):
+            for target, value, _ in assignments(statement):
+                found[code.scope(statement), ast.unparse(target)].append(_Given(start_of(statement), value))
+    return found
 
 
 def holds_own_tensor(write: SourceLocation, target: ast.expr) -> bool:
     """Return whether a variable was last given the result of a computation, rather than part of some other tensor."""
-    values = values_given_to(write, target)
-    if not isinstance(target, ast.Name) or not values:
+    value = last_value_given_to(write, target)
+    if not isinstance(target, ast.Name) or value is None:
         return False
-    value = values[-1]
     if isinstance(value, ast.Attribute) and value.attr == "saved_tensors":
         return True
     while True:
@@ -41,7 +56,7 @@ def holds_own_tensor(write: SourceLocation, target: ast.expr) -> bool:
 
 def is_argument(write: SourceLocation, target: ast.expr) -> bool:
     """Return whether a variable still holds what the function's caller passed."""
-    if not isinstance(write.scope, Function) or not isinstance(target, ast.Name) or values_given_to(write, target):
+    if not isinstance(write.scope, Function) or not isinstance(target, ast.Name) or last_value_given_to(write, target):
         return False
     return any(isinstance(part, ast.arg) and part.arg == target.id for part in ast.walk(write.scope.args))
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from workbench.findings.context import Context
 from workbench.source import usage, variables
-from workbench.source.code import Function
+from workbench.source.code import Code, Function
 from workbench.source.program import SourceLocation
-from workbench.trace.records import GLOBAL, Holder, Owner, Sharers
+from workbench.source.remembering import remembered
+from workbench.trace.records import GLOBAL, Holder, Owner
 
 _IMMUTABLE = (Owner.TUPLE, Owner.MIXED_TUPLE, Owner.NAMED_TUPLE, Owner.FROZEN_DATACLASS)
 
@@ -24,7 +25,7 @@ class Onlookers(NamedTuple):
 
 def onlookers(context: Context, site: int, target: ast.expr | None) -> Onlookers:
     """Return who else sees the write at a site. `target` is the expression that gets the new tensor instead."""
-    record = _record(context, site)
+    record = context.run.sharers_at(site)
     locations = context.program.locations(site)
     if record is None or not locations:
         return Onlookers([], are_all_known=False)
@@ -37,7 +38,7 @@ def onlookers(context: Context, site: int, target: ast.expr | None) -> Onlookers
 
 def can_be_assigned(context: Context, site: int, target: ast.expr) -> bool:
     """Return False if the target was seen to be a field of a tuple or of a frozen record."""
-    record = _record(context, site)
+    record = context.run.sharers_at(site)
     write = context.program.location(site)
     if isinstance(target, ast.Name) or record is None or write is None:
         return True
@@ -49,15 +50,6 @@ def _picks_other_tensors(target: ast.expr | None) -> bool:
     """`fast[name]` is another tensor each time that the line runs, and only the first one's names are known."""
     indexes = [part.slice for part in ast.walk(target) if isinstance(part, ast.Subscript)] if target else []
     return bool(variables.reads(*indexes))
-
-
-def _record(context: Context, site: int) -> Sharers | None:
-    """The recorder searches once for each chain of the user's calls, whatever a library does below it."""
-
-    def users_frames(site: int) -> list[object]:
-        return [frame for frame in context.trace.stack(site) if frame.user]
-
-    return next((each for each in context.run.notes.sharers if users_frames(each.site) == users_frames(site)), None)
 
 
 def _is_target(holder: Holder, write: SourceLocation, target: ast.expr) -> bool:
@@ -93,8 +85,14 @@ def _is_read_from_here_on(location: SourceLocation, name: str) -> bool:
 
 
 def _is_read_by_a_function(context: Context, name: str) -> bool:
-    for function in (node for code in context.program.codes() for node in code.nodes if isinstance(node, Function)):
+    return any(name in _read_by_functions(code) for code in context.program.codes())
+
+
+@remembered
+def _read_by_functions(code: Code) -> set[str]:
+    """Return the variables that some function reads, and that are not its own."""
+    names = set()
+    for function in (statement for statement in code.statements if isinstance(statement, Function)):
         parameters = {part.arg for part in ast.walk(function.args) if isinstance(part, ast.arg)}
-        if name in variables.reads(function) - variables.binds(function) - parameters:
-            return True
-    return False
+        names |= variables.reads(function) - variables.binds(function) - parameters
+    return names

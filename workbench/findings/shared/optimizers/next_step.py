@@ -1,6 +1,8 @@
 """Finds the step that would have followed a failed backward. It never ran, so it is read from the source."""
 
 import ast
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from workbench.analysis.events import Event
@@ -8,7 +10,7 @@ from workbench.findings.context import Context
 from workbench.source import usage, variables
 from workbench.source.containers import as_python
 from workbench.source.program import SourceLocation
-from workbench.source.torch_calls import runs_backward
+from workbench.source.torch_calls import BACKWARD_METHODS, runs_backward
 from workbench.trace.records import GLOBAL, NamedOptimizer
 
 
@@ -28,29 +30,45 @@ class NextStep(NamedTuple):
 
 def next_steps(context: Context, backward: Event) -> list[NextStep]:
     """Return the first steps after a failed backward, if their optimizers were seen at the failure."""
-    seen = [named for named in context.run.notes.optimizers if named.backward == backward.time]
+    seen = context.run.optimizers_at(backward.time)
     for location in reversed(context.program.locations(backward.site)):
-        steps: list[NextStep] = []
-        following = usage.statements_after(location.code, location.statement)
-        for position, statement in enumerate(following):
-            if steps and runs_backward(statement):
-                break
-            for call in variables.calls(statement, "step"):
-                steps += _resolve(location, call, seen, following[:position])
-        if steps:
+        if steps := _steps_after(location, seen):
             return steps
     return []
 
 
+def _steps_after(location: SourceLocation, seen: Sequence[NamedOptimizer]) -> list[NextStep]:
+    """Return the first step that follows a location, and the others up to the next backward."""
+    code = location.code
+    candidates = usage.mentions_after(code, location.statement, "step") if seen else ()
+    first = next((statement for statement in candidates if _steps_in(location, statement, seen, [])), None)
+    if first is None:
+        return []
+    following = usage.statements_after(code, location.statement)
+    steps: list[NextStep] = []
+    for position in range(following.index(first), len(following)):
+        statement = following[position]
+        if steps and runs_backward(statement):
+            break
+        steps += _steps_in(location, statement, seen, following[:position])
+    return steps
+
+
+def _steps_in(
+    location: SourceLocation, statement: ast.stmt, seen: Sequence[NamedOptimizer], before: list[ast.stmt]
+) -> list[NextStep]:
+    return [step for call in variables.calls(statement, "step") for step in _resolve(location, call, seen, before)]
+
+
 def zeroed_unused(context: Context, backward: Event) -> set[int]:
     """Return the weights whose gradients are zeroed after a failed backward, before their step or another backward."""
-    seen = [named for named in context.run.notes.optimizers if named.backward == backward.time]
+    seen = context.run.optimizers_at(backward.time)
     location = context.program.location(backward.site)
     if location is None:
         return set()
     stepped: set[int] = set()
     zeroed: set[int] = set()
-    for statement in usage.statements_after(location.code, location.statement):
+    for statement in usage.mentions_after(location.code, location.statement, "step", "zero_grad", *BACKWARD_METHODS):
         if runs_backward(statement):
             break
         for call in variables.calls(statement, "step"):
@@ -61,12 +79,12 @@ def zeroed_unused(context: Context, backward: Event) -> set[int]:
     return zeroed
 
 
-def _weights_of(location: SourceLocation, call: ast.Call, seen: list[NamedOptimizer]) -> set[int]:
+def _weights_of(location: SourceLocation, call: ast.Call, seen: Sequence[NamedOptimizer]) -> set[int]:
     return {weight for optimizer in _resolve(location, call, seen, []) for weight in optimizer.weights}
 
 
 def _resolve(
-    location: SourceLocation, call: ast.Call, seen: list[NamedOptimizer], before: list[ast.stmt]
+    location: SourceLocation, call: ast.Call, seen: Sequence[NamedOptimizer], before: list[ast.stmt]
 ) -> list[NextStep]:
     """The optimizer is what `step` is called on or, with a GradScaler, what it is given."""
     visible = [named for named in seen if named.holder.depth in (GLOBAL, location.depth)]
@@ -83,7 +101,9 @@ def is_zeroed_between(context: Context, earlier: int, later: int) -> bool:
     siblings = context.program.siblings(earlier, later)
     if siblings is None or not siblings.are_in_order:
         return False
-    statements = [*siblings.between, siblings.second]
+    code = siblings.code
+    clearing = code.mentioning(siblings.first, ["zero_grad"], skip=1)
+    statements = list(takewhile(lambda each: code.position(each) <= code.position(siblings.second), clearing))
     shared_scopes = {location.scope for location in context.program.locations(earlier)}
     for location in context.program.locations(later):
         if location.scope not in shared_scopes:

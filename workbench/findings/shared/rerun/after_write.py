@@ -42,5 +42,6 @@ def _outdated(context: Context, failed: list[int], write: Event, backward: Event
     """Return the nodes of the backward that were computed from a failed node, or from a weight that has changed since."""
     run = context.run
     changed = set(between(run.iterations.steps, write.time, backward.time)["weight"].tolist()) - {NONE}
-    depending = run.edges.above([*failed, *(~weight for weight in changed)])
-    return {node for node in depending & run.nodes_reached_by(backward.time) if node > 0}
+    reached = run.nodes_reached_by(backward.time)
+    starts = reached.intersection([*failed, *(~weight for weight in changed)])
+    return {node for node in run.edges.above_among(starts, reached) if node > 0}

@@ -10,6 +10,7 @@ from workbench.findings.shared.rerun import statements
 from workbench.findings.words import named
 from workbench.source import blocks, usage, variables
 from workbench.source.code import Code
+from workbench.source.remembering import remembered
 from workbench.source.renaming import renamed
 
 _DRAWING = ("rand", "randn", "randint", "rand_like", "randn_like", "randperm", "sample", "rsample")
@@ -113,7 +114,7 @@ def _rebound(*nodes: ast.AST) -> set[str]:
 
 def _names_to_avoid(route: Route, needed: list[ast.stmt]) -> dict[str, str]:
     """Return new names for the statements' own variables that have been given another use on the way."""
-    taken = {node.id for node in route.code.nodes if isinstance(node, ast.Name)}
+    taken = _variables_in(route.code)
     new_names = {}
     for statement in needed:
         later = [each for each in route.above[route.above.index(statement) + 1 :] if each not in needed]
@@ -122,6 +123,11 @@ def _names_to_avoid(route: Route, needed: list[ast.stmt]) -> dict[str, str]:
             while new_names[name] in taken:
                 new_names[name] += "_"
     return new_names
+
+
+@remembered
+def _variables_in(code: Code) -> set[str]:
+    return {node.id for node in code.nodes if isinstance(node, ast.Name)}
 
 
 def _subject(route: Route, starts: list[ast.stmt], needed: list[ast.stmt]) -> str:

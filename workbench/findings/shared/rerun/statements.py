@@ -7,11 +7,13 @@ the statements that only pass a value on, such as `rows = []` and `rows.append(r
 import ast
 import re
 from collections.abc import Iterable, Sequence
+from itertools import dropwhile
 
 from workbench.findings.context import Context
 from workbench.source import usage, variables
 from workbench.source.assignments import assignments
 from workbench.source.code import Function
+from workbench.source.remembering import remembered
 from workbench.source.torch_calls import trains
 
 
@@ -30,7 +32,7 @@ def statements_that_made(context: Context, nodes: Iterable[int], candidates: Seq
 def with_their_flow(candidates: Sequence[ast.stmt], starts: list[ast.stmt], users: list[ast.stmt]) -> list[ast.stmt]:
     """Return the starts, and those of the candidates that take their results on to the users."""
     derived: list[ast.stmt] = []
-    for statement in candidates:
+    for statement in dropwhile(lambda statement: statement not in starts, candidates):
         passes_on = usage.touches(usage.defines(*derived), usage.uses(statement)) and usage.defines(statement)
         if statement in starts or (passes_on and not trains(statement)):
             derived.append(statement)
@@ -58,10 +60,7 @@ def with_first_values(candidates: Sequence[ast.stmt], needed: list[ast.stmt]) ->
 
 def can_move(context: Context, statement: ast.stmt) -> bool:
     """Return whether a statement only computes: it trains nothing, and makes no new weight."""
-    steps = context.run.iterations.steps
-    backwards = context.trace.backwards[context.trace.backwards["differentiable"] == 0]
-    training_sites = {*steps["site"].tolist(), *backwards["site"].tolist()}
-    if trains(statement) or any(context.program.runs_in(site, statement) for site in training_sites):
+    if trains(statement) or not _training_sites(context).isdisjoint(context.program.sites_in(statement)):
         return False
     makes_a_leaf = variables.calls(statement, "Parameter") or "requires_grad" in ast.unparse(statement)
     holds_weights = not variables.binds(statement).isdisjoint(variables_with_weights(context))
@@ -69,16 +68,23 @@ def can_move(context: Context, statement: ast.stmt) -> bool:
     return not makes_a_leaf and not holds_weights and not leaves_early
 
 
+@remembered
+def _training_sites(context: Context) -> set[int]:
+    steps = context.run.iterations.steps
+    backwards = context.trace.backwards[context.trace.backwards["differentiable"] == 0]
+    return {*steps["site"].tolist(), *backwards["site"].tolist()}
+
+
 def can_repeat(context: Context, statement: ast.stmt) -> bool:
     """Return whether running a statement once more leaves nothing behind but its own results."""
     if variables.calls(statement, "next", "pop", "popleft") or isinstance(statement, ast.While):
         return False
     called = set()
-    for site in range(len(context.run.notes.sites)):
-        if context.program.runs_in(site, statement):
-            locations = context.program.locations(site)
-            called |= {location.scope for location in locations if statement not in ast.walk(location.scope)}
-            called -= {location.scope for location in locations[:1]}
+    for site in sorted(context.program.sites_in(statement)):
+        locations = context.program.locations(site)
+        code_around = {outer for location in locations for outer in location.code.enclosing(statement)}
+        called |= {location.scope for location in locations if location.scope not in code_around}
+        called -= {location.scope for location in locations[:1]}
     return not any(isinstance(function, Function) and _accumulates(function) for function in called)
 
 
@@ -95,6 +101,7 @@ def _accumulates(function: Function) -> bool:
     return False
 
 
+@remembered
 def variables_with_weights(context: Context) -> set[str]:
     """Return the variables that hold a model or a weight."""
     return {re.split(r"[.\[]", weight.name)[0] for weight in context.run.notes.weights} - {""}
