@@ -76,3 +76,48 @@ def test_replacements_that_overlap_give_no_edit():
     whole = Replacement(code, Position(1, 8), Position(1, 22), "both_of_the_parts")
     part = Replacement(code, Position(1, 16), Position(1, 22), "latter")
     assert (bool(as_edits([whole])), bool(as_edits([part])), as_edits([whole, part])) == (True, True, [])
+
+
+BLOCKS = """\
+a = 1; b = f(
+    2)
+c = 3
+for step in steps:
+    if step:
+        d = 4
+    elif a:
+        e = 5
+        f = 6
+        g = 7
+    else: h = 8
+    try:
+        i = 9
+    except Error:
+        j = 10
+@decorated
+def function():
+    k = 11
+m = 12
+"""
+
+
+@pytest.mark.parametrize("text", ["", "x = 0\n", "    x = 0\n", "        x = 0\n", "    else:\n", "x = (\n"])
+def test_an_edit_is_made_just_if_the_whole_text_stays_valid(text):
+    code = code_of(BLOCKS)
+    for line in range(2, len(code.lines)):
+        for removed in (0, 1):
+            lines = BLOCKS.splitlines(keepends=True)
+            lines[line - 1 : line - 1 + removed] = [text]
+            try:
+                ast.parse(expected := "".join(lines))
+            except SyntaxError:
+                expected = BLOCKS
+            replacement = Replacement(code, Position(line, 0), Position(line + removed, 0), text)
+            assert edited(code, [replacement]) == expected
+
+
+def test_a_line_can_be_added_just_above_one_that_is_changed():
+    code = code_of("a = 1\nb = 2\n")
+    adding = Replacement(code, Position(1, 5), Position(1, 5), "\nc = 3")
+    changing = Replacement(code, Position(2, 4), Position(2, 5), "4")
+    assert edited(code, [adding, changing]) == "a = 1\nc = 3\nb = 4\n"
