@@ -22,8 +22,10 @@ class Explanation:
         """None if there is no program to replay."""
         self.replay_options = ReplayOptions()
         """Those for a trial that is started from the explorer."""
+        searching = Context(self.run)
+        self.answer = explain_so_far(searching) if is_running else explain(searching)
         self.context = Context(self.run)
-        self.answer = explain_so_far(self.context) if is_running else explain(self.context)
+        """A new one, since the search for repairs parses every cell of a notebook, and an explorer would keep the trees."""
 
     def is_about(self, error: BaseException) -> bool:
         """Return whether this is the error that the first finding explains."""

@@ -16,6 +16,7 @@ from workbench.findings.context import Context
 from workbench.findings.explain import explain
 from workbench.findings.finding import Finding
 from workbench.source.excerpts import Excerpts
+from workbench.source.program import Program
 from workbench.trace.records import Source
 from workbench.trace.tables import Rows
 from workbench.trace.trace import Trace
@@ -34,7 +35,7 @@ class _Cutter:
         self._run = explanation.run
         self._trace = explanation.run.trace
         self._expected = _all_that_is_told(explanation.answer)
-        self._excerpts = {code.index: Excerpts(code) for code in explanation.context.program.codes()}
+        self._excerpts = {code.index: Excerpts(code) for code in Program(self._trace).codes()}
         self._shown = _shown_lines(explanation)
         self._kept = {(index, line) for index, each in self._excerpts.items() for line in each.first_lines()}
 

@@ -23,7 +23,8 @@ _MOST_EXPLORERS = 20
 """Each keeps its trace, so the oldest are closed and leave their still picture."""
 _STILL_CAPTION = (
     "This is a still picture. The explorer needs a running kernel, and a front end that has ipywidgets and anywidget. "
-    "Without them, the option --html PATH writes it as an offline page."
+    "Without them, the option --html PATH writes it as an offline page. "
+    f"Only the {_MOST_EXPLORERS} newest explorers stay open: to get an older one back, run its cell again."
 )
 """The kernel cannot tell whether the browser has loaded the widget. One that has hides the picture, and this with it."""
 _HIDING_THE_CARD = "<style>.awb-answer { display: none }</style>"

@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,8 +110,12 @@ class Cells:
         return 0 < number < len(translated) and translated[number].strip() == compiled.strip()
 
 
+@cache
 def _source(number: int, text: str) -> Source:
-    """Return a cell as IPython reads it: without leading blank lines, and without a space before our magic."""
+    """Return a cell as IPython reads it: without leading blank lines, and without a space before our magic.
+
+    Each report holds all the cells before it, so they share one copy.
+    """
     lines = _LEADING_BLANK_LINES.sub("", text).rstrip("\n").split("\n")
     if magic := find_magic(lines):
         lines[magic.position] = lines[magic.position].lstrip()
