@@ -15,6 +15,19 @@ from kernel import kernel, machine
 import workbench
 from workbench.explorer.scene import Scene
 
+_FIRST_CELLS = 25
+"""These run before anything is measured, so that the imports are over and the most explorers are open."""
+_CELLS = {
+    "healthy": (
+        "for step in range(5):\n"
+        "    optimizer.zero_grad()\n"
+        "    loss = net(torch.ones(4)).sum() * {number}\n"
+        "    loss.backward()\n"
+        "    optimizer.step()\n"
+    ),
+    "faulty": "y = net(torch.ones(4)).exp()\ny.data += {number} + 1\ny.sum().backward()\n",
+}
+
 
 def attempt(program, size):
     try:
@@ -102,6 +115,22 @@ def bytes_per_operation():
     return held / recording.report._explanation.run.notes.node_count
 
 
+def kept_by_cells(body, is_checked, count):
+    """Return by how many MiB a kernel grows over some different cells, and over as many again."""
+    magic = "%%gradcheck\n" if is_checked else ""
+    with kernel() as running:
+        running.run(
+            "import psutil\nnet = torch.nn.Linear(4, 1)\noptimizer = torch.optim.SGD(net.parameters(), lr=0.01)"
+        )
+        sizes = []
+        for numbers in np.split(np.arange(_FIRST_CELLS + 2 * count), [_FIRST_CELLS, _FIRST_CELLS + count]):
+            for number in numbers:
+                running.run(magic + body.format(number=number))
+            running.run("gc.collect()")
+            sizes.append(int(running.value("psutil.Process().memory_info().rss")) / 2**20)
+    return np.diff(sizes)
+
+
 def apart(function, *arguments):
     """Call a function in a fresh process, which is forked from one that has only imported torch."""
     context = get_context("forkserver")
@@ -131,6 +160,14 @@ def measure_long_runs():
     print(f"{apart(bytes_per_operation):.0f} bytes are held for each operation of the scalar loop")
 
 
+def measure_cells(count):
+    columns = ["cells", f"MiB for {count}", f"for {count} more", "the same without %%gradcheck", "and for those more"]
+    print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
+    for name, body in _CELLS.items():
+        sizes = [*kept_by_cells(body, True, count), *kept_by_cells(body, False, count)]
+        print(f"| {name} | {' | '.join(f'{size:.1f}' for size in sizes)} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parts = parser.add_subparsers(dest="part", required=True)
@@ -138,6 +175,8 @@ def main():
     each.add_argument("names", nargs="*", metavar="SHAPE", help="functions of shapes.py; all by default")
     each.add_argument("--rounds", type=int, default=3)
     parts.add_parser("long", help="make a few very long runs")
+    cells = parts.add_parser("cells", help="run many checked cells in one kernel, and see what memory stays")
+    cells.add_argument("--count", type=int, default=200)
     arguments = parser.parse_args()
     known = [shape.program.__name__ for shape in shapes.ALL]
     for name in getattr(arguments, "names", ()):
@@ -146,6 +185,8 @@ def main():
     print(machine(), end="\n\n")
     if arguments.part == "shapes":
         measure_shapes(arguments.names, arguments.rounds)
+    elif arguments.part == "cells":
+        measure_cells(arguments.count)
     else:
         measure_long_runs()
 

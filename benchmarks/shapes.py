@@ -185,6 +185,43 @@ def loops_in_the_source(count):
     _run_text(loop * count + "value.backward()\n", f"<{count} loops>", value=torch.ones((), requires_grad=True))
 
 
+def _run_lines(count, repeated, end=""):
+    """Run a text that has some lines again and again, each time with a number of its own in place of `#`."""
+    lines = "".join(repeated.replace("#", str(number)) for number in range(count))
+    weight = torch.ones(3, requires_grad=True)
+    variables = {"weight": weight, "loss": 0, "caught": contextlib.suppress(RuntimeError)}
+    _run_text(lines + end, f"<{count} times {hash(repeated)}>", **variables)
+
+
+def stale_lines(count):
+    _run_lines(count, "y# = weight.exp()\ny# += 1\nloss = loss + y#.sum()\n", "loss.backward()\n")
+
+
+def stale_lines_with_a_backward_each(count):
+    _run_lines(count, "y# = weight.exp()\ny# += 1\nwith caught:\n    y#.sum().backward()\n")
+
+
+def silent_lines(count):
+    _run_lines(count, "y# = weight.exp()\ny#.data.add_(1)\nloss = loss + y#.sum()\n", "loss.backward()\n")
+
+
+def silent_lines_with_a_backward_each(count):
+    _run_lines(count, "y# = weight.exp()\ny#.data.add_(1)\ny#.sum().backward()\n")
+
+
+def freed_lines(count):
+    _run_lines(count, "y# = weight.exp()\ny#.sum().backward()\nloss = loss + y#.mean()\n", "loss.backward()\n")
+
+
+def freed_lines_with_a_backward_each(count):
+    _run_lines(count, "y# = weight.exp()\ny#.sum().backward()\nwith caught:\n    y#.mean().backward()\n")
+
+
+def leaking_lines(count):
+    appends = "".join(f"    kept{number}.append(weight.exp())\n" for number in range(count))
+    _run_lines(count, "kept# = []\n", f"for _ in range(12):\n    weight.exp().sum().backward()\n{appends}")
+
+
 class Shape(NamedTuple):
     program: Callable[[int], None]
     size: int
@@ -213,4 +250,11 @@ ALL = [
     Shape(short_lived_models, 300, values=True),
     Shape(generated_programs, 300),
     Shape(loops_in_the_source, 100),
+    Shape(stale_lines, 50, has_fault=True),
+    Shape(stale_lines_with_a_backward_each, 50, has_fault=True),
+    Shape(silent_lines, 50, has_fault=True),
+    Shape(silent_lines_with_a_backward_each, 50, has_fault=True),
+    Shape(freed_lines, 50, has_fault=True),
+    Shape(freed_lines_with_a_backward_each, 50, has_fault=True),
+    Shape(leaking_lines, 50, has_fault=True),
 ]
