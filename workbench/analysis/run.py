@@ -114,11 +114,11 @@ class Run:
         return list(dict.fromkeys(holder.name for holder in self._holders.get(node, ())))
 
     @cached_property
-    def _holders(self) -> dict[int, list[Holder]]:
-        found = defaultdict(list)
+    def _holders(self) -> dict[int, dict[Holder, None]]:
+        found: dict[int, dict[Holder, None]] = defaultdict(dict)
         for snapshot in self.notes.snapshots:
             for node, holder in snapshot.holders:
-                found[node].append(holder)
+                found[node][holder] = None
         return found
 
     def optimizers_at(self, backward: int) -> Sequence[NamedOptimizer]:

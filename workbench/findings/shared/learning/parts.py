@@ -1,23 +1,43 @@
 """Speaks of many weights by the part of the model that they make up."""
 
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from workbench.findings.context import Context
 from workbench.findings.words import named
+from workbench.source.remembering import remembered
 
 
 def parts_of(context: Context, weights: Iterable[int]) -> list[str]:
     """Return the shortest names that cover these weights and no others: `model.head` for its weight and bias."""
-    records = context.run.notes.weights
-    chosen = set(weights)
-    others = {record.name for record in records if record.parameter and (record.has_gradient or record.optimizer)}
-    others -= set(context.run.weight_names(chosen))
-    taken = {prefix for name in (*others, *context.run.notes.frozen) for prefix in _prefixes(name)}
-    parts = []
-    for name in context.run.weight_names(sorted(chosen)):
-        free = [prefix for prefix in _prefixes(name) if prefix not in taken and prefix != "self"]
-        parts.append(free[0] if free else name)
+    known = _known_names(context)
+    names = context.run.weight_names(sorted(set(weights)))
+    chosen_under = _count_prefixes(known.in_training.intersection(names))
+
+    def is_free(prefix: str) -> bool:
+        return chosen_under[prefix] == known.count_under[prefix] and prefix != "self"
+
+    parts = [next(filter(is_free, _prefixes(name)), name) for name in names]
     return list(dict.fromkeys(parts))
+
+
+class _KnownNames(NamedTuple):
+    in_training: set[str]
+    """The names of the parameters that have a gradient or an optimizer."""
+    count_under: Counter[str]
+    """How many of those, and of the frozen ones, begin with each prefix."""
+
+
+@remembered
+def _known_names(context: Context) -> _KnownNames:
+    notes = context.run.notes
+    names = {record.name for record in notes.weights if record.parameter and (record.has_gradient or record.optimizer)}
+    return _KnownNames(names, _count_prefixes([*names, *notes.frozen]))
+
+
+def _count_prefixes(names: Iterable[str]) -> Counter[str]:
+    return Counter(prefix for name in names for prefix in _prefixes(name))
 
 
 def subject(context: Context, weights: Iterable[int]) -> str:
