@@ -57,12 +57,12 @@ def defines(*statements: ast.stmt) -> set[str]:
 
 
 @remembered
-def replaces(statement: ast.stmt) -> set[str]:
+def replaces(statement: ast.stmt) -> frozenset[str]:
     """Return the paths whose old values are gone after a statement, and which it does not read."""
     if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
-        return set()
+        return frozenset()
     targets = [each.target for each in assignments(statement) if not isinstance(each.target, ast.Subscript)]
-    return {path for path in map(path_of, targets) if not touches({path}, _uses(statement))}
+    return frozenset(path for path in map(path_of, targets) if not touches({path}, _uses(statement)))
 
 
 def touches(defined: Iterable[str], used: set[str]) -> bool:

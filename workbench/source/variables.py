@@ -27,9 +27,10 @@ def binds(*nodes: ast.AST) -> set[str]:
 
 
 @remembered
-def declared(scope: ast.AST) -> set[str]:
+def declared(scope: ast.AST) -> frozenset[str]:
     """Return the variables that the code declares `global` or `nonlocal`."""
-    return {name for part in ast.walk(scope) if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names}
+    declarations = (part for part in ast.walk(scope) if isinstance(part, ast.Global | ast.Nonlocal))
+    return frozenset(name for declaration in declarations for name in declaration.names)
 
 
 def root(node: ast.AST) -> str:

@@ -73,7 +73,7 @@ def _starts_by_source(
     That is so if it was made in a cell that was not checked, or if an object such as a distribution has cached it.
     """
     wanted = {holder.root for holders in carry.holders for holder in holders} - variables.binds(loop.node)
-    from_weights = variables_with_weights(context)
+    from_weights = set(variables_with_weights(context))
     computed = []
     for statement in above:
         if variables.reads(statement).isdisjoint(from_weights):

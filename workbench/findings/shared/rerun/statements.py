@@ -102,6 +102,6 @@ def _accumulates(function: Function) -> bool:
 
 
 @remembered
-def variables_with_weights(context: Context) -> set[str]:
+def variables_with_weights(context: Context) -> frozenset[str]:
     """Return the variables that hold a model or a weight."""
-    return {re.split(r"[.\[]", weight.name)[0] for weight in context.run.notes.weights} - {""}
+    return frozenset(re.split(r"[.\[]", weight.name)[0] for weight in context.run.notes.weights) - {""}
