@@ -28,7 +28,7 @@ class Position(NamedTuple):
     column: int
 
 
-class _Place(NamedTuple):
+class _PlaceInBlock(NamedTuple):
     block: BlockIndex
     position: int
 
@@ -159,11 +159,13 @@ class Code:
         return block.mentioning(words, position + skip)
 
     @cached_property
-    def _places(self) -> dict[ast.stmt, _Place]:
-        places: dict[ast.stmt, _Place] = {}
+    def _places(self) -> dict[ast.stmt, _PlaceInBlock]:
+        places: dict[ast.stmt, _PlaceInBlock] = {}
         for owner in (self.tree, *self.statements):
             for block in map(BlockIndex, blocks_of(owner)):
-                places |= {statement: _Place(block, position) for position, statement in enumerate(block.statements)}
+                places |= {
+                    statement: _PlaceInBlock(block, position) for position, statement in enumerate(block.statements)
+                }
         return places
 
     def statements_in(self, scope: ast.AST) -> Sequence[ast.stmt]:

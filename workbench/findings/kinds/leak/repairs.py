@@ -63,15 +63,15 @@ def _is_trained_on(context: Context, store: Store) -> bool:
     return (store.code.scope(store.statement), word) in read.variables
 
 
-class _Read(NamedTuple):
+class _ReadByLosses(NamedTuple):
     words: set[str]
     variables: set[tuple[Scope, str]]
 
 
 @remembered
-def _read_by_losses(context: Context) -> _Read:
+def _read_by_losses(context: Context) -> _ReadByLosses:
     """Return what is mentioned in the expressions that computed the last losses."""
-    read = _Read(set(), set())
+    read = _ReadByLosses(set(), set())
     for site in _sites_of_losses(context):
         for location in context.program.locations(site)[-1:]:
             read.words.update(variables.words_in(location.node))

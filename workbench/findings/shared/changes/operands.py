@@ -72,7 +72,7 @@ def words_for_tensor(context: Context, finding: Changed) -> set[str]:
     return words - {""}
 
 
-class _View(NamedTuple):
+class _ViewAssignment(NamedTuple):
     """An assignment that gives a tensor, or a view of it, another word."""
 
     start: Position
@@ -83,7 +83,7 @@ def _with_views(location: SourceLocation, words: set[str]) -> set[str]:
     """Add the words that a function's assignments, from top to bottom, give to the same memory."""
     views = _views_in(location.code)
     found = set()
-    waiting = [_View(Position(0, 0), word) for word in sorted(words)]
+    waiting = [_ViewAssignment(Position(0, 0), word) for word in sorted(words)]
     while waiting:
         start, word = heapq.heappop(waiting)
         if word and word not in found:
@@ -95,13 +95,13 @@ def _with_views(location: SourceLocation, words: set[str]) -> set[str]:
 
 
 @remembered
-def _views_in(code: Code) -> dict[tuple[Scope, str], list[_View]]:
+def _views_in(code: Code) -> dict[tuple[Scope, str], list[_ViewAssignment]]:
     """Return each function's assignments by the word of the tensor that they pass on."""
     found = defaultdict(list)
     for statement in code.statements:
         if isinstance(statement, ast.Assign):
             for target, value, _ in assignments(statement):
-                view = _View(start_of(statement), variables.last_word(target))
+                view = _ViewAssignment(start_of(statement), variables.last_word(target))
                 found[code.scope(statement), _viewed(value)].append(view)
     return found
 
