@@ -33,7 +33,7 @@ def attempt(program, size):
     try:
         program(size)
     except RuntimeError as error:
-        assert "inplace" in str(error)
+        assert "inplace" in str(error) or "a second time" in str(error)
 
 
 def stages(shape, size):
