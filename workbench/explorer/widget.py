@@ -134,10 +134,13 @@ class Explorer:
         return metadata
 
     def close(self) -> None:
+        """Close the widgets, and let the explanation go at once. In a cycle it would wait long for a full collection."""
         if self._repairs:
             self._repairs.stop()
         with self._lock:
             self._controls.close()
+            self._view.on_msg(self._answer, remove=True)
+            self._repairs = None
 
 
 def _opening_iteration(scene: Json) -> int:
