@@ -130,7 +130,7 @@ def test_a_findings_path_opens_by_itself_and_colours_the_modules_around_it():
     level = scene.level(finding["opens"])
     assert ([text for text, _ in level["trail"]], level["caption"]) == (
         ["All code", "net", "6", "1"],
-        "as in iteration 40",
+        "as in step 40",
     )
     (operation,) = [box for box in level["boxes"] if box["id"] == level["chosen"]]
     assert operation["details"]["saves"][0]["versions"] == "saved at version 0, then 1"
@@ -139,7 +139,9 @@ def test_a_findings_path_opens_by_itself_and_colours_the_modules_around_it():
     assert [part["name"] for part in top["summary"]["parts"] if part["states"][-1][1] == "reached"] == ["6"]
 
 
-def test_a_line_whose_saved_tensors_were_not_read_leads_to_where_they_were():
+def test_a_line_whose_saved_tensors_were_not_read_leads_to_where_they_were(monkeypatch):
+    monkeypatch.setattr("workbench.capture.schedule.ALLOWANCE", 0.005)
+    monkeypatch.setattr("workbench.capture.schedule.SHARE", 0)
     source = "net = nn.Sequential(*(nn.Linear(2, 2) for _ in range(20)))\nfor _ in range(24): net(torch.ones(2)).sum().backward()"
     scene, overview = opened(source)
     unread = scene.level(overview["rows"][-1]["opens"] + overview["columns"][-1]["start"])

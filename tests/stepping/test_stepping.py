@@ -38,13 +38,13 @@ def run(monkeypatch, capsys):
 def test_steps_and_phases_come_in_order_with_the_loops_own_numbers(run):
     _, pauses, _ = run("--pause-at 3 --pause-at 9", "for step in range(1, 12):\n" + BODY, "", *["phase"] * 4)
     assert pauses == [
-        "before iteration 3.",
-        "before iteration 4.",
-        "in iteration 4, after the forward pass, at In[2]:5.",
-        "in iteration 4, after the backward, at In[2]:5.",
-        "in iteration 4, after the optimizer's step, at In[2]:6.",
-        "before iteration 5.",
-        "before iteration 9.",
+        "before step 3.",
+        "before step 4.",
+        "in step 4, after the forward pass, at In[2]:5.",
+        "in step 4, after the backward, at In[2]:5.",
+        "in step 4, after the optimizer's step, at In[2]:6.",
+        "before step 5.",
+        "before step 9.",
     ]
 
 
@@ -54,7 +54,7 @@ def test_iterations_are_counted_through_epochs_and_inner_loops_are_stepped_over(
         f"    {line}\n" for line in f"for _ in range(4):\n{inner}{BODY}".split("\n")
     )
     _, pauses, _ = run("--pause-at 3", code, "step", "step")
-    assert pauses == ["before iteration 3.", "before iteration 4.", "before iteration 5."]
+    assert pauses == ["before iteration 3 (epoch 0).", "before iteration 4 (epoch 1).", "before iteration 5 (epoch 1)."]
 
 
 def test_a_tensor_is_shown_as_it_is_at_the_pause(run):
@@ -70,7 +70,7 @@ def test_the_first_finding_pauses_once_unless_that_is_turned_off(run):
     outcome, pauses, _ = run("--live", code)
     assert [finding.kind for finding in outcome.findings] == ["unzeroed"]
     assert len(pauses) == 1
-    assert pauses[0].startswith("in iteration 1, after the optimizer's step, at In[2]:5. This is the first finding")
+    assert pauses[0].startswith("in step 1, after the optimizer's step, at In[2]:5. This is the first finding")
     _, pauses, printed = run("--no-pause-at-finding", code)
     assert not pauses
     assert printed.count("Found while running") == 1
@@ -89,7 +89,7 @@ for step in range(60):
 """
     outcome, pauses, printed = run("--pause-at 13", code)
     assert not outcome.findings
-    assert pauses == ["before iteration 13."]
+    assert pauses == ["before step 13."]
     assert "Found while running" not in printed
     assert re.search("Note: recent.* keeps the graph .* up to now", printed)
 
@@ -155,4 +155,4 @@ finally:
 
 def test_two_stops_in_a_row_both_hold(run):
     _, pauses, _ = run("--pause-at 3 --pause-at 4", LOOP)
-    assert pauses == ["before iteration 3.", "before iteration 4."]
+    assert pauses == ["before step 3.", "before step 4."]

@@ -25,7 +25,7 @@ from workbench.capture.schedule import Schedule
 from workbench.trace.records import Gap, Snapshot
 from workbench.trace.tables import NONE, node_id
 
-_MAX_SNAPSHOTS = 100
+_MAX_SNAPSHOTS = 60
 _MAX_HOLDERS = 1_000
 
 
@@ -79,9 +79,9 @@ class Graphs:
         self.weights.name(scopes)
         self.modules.name(scopes)
 
-    def has_room_for_snapshot(self) -> bool:
+    def has_room_for_snapshot(self, is_for_new_fault: bool = False) -> bool:
         """Return whether the live graphs may be logged again in mid-run. Such records are never thinned."""
-        return len(self._log.notes.snapshots) < _MAX_SNAPSHOTS
+        return len(self._log.notes.snapshots) < _MAX_SNAPSHOTS * (2 if is_for_new_fault else 1)
 
     def snapshot(self, scopes: Scopes, is_last: bool = False) -> None:
         """Log the graphs that are alive, and the names that hold them."""
@@ -103,7 +103,7 @@ class Graphs:
             self._log.needed_times.update(ids.values(), (time,))
 
 
-class Position:
+class ProgramPosition:
     """Knows where the program stands: at which line, in which iteration, and with which variables."""
 
     def __init__(self, log: Log, stacks: Stacks, graphs: Graphs) -> None:
@@ -174,7 +174,7 @@ class Position:
 class Parts(NamedTuple):
     log: Log
     graphs: Graphs
-    position: Position
+    position: ProgramPosition
     guard: Guard
     schedule: Schedule
 
@@ -183,7 +183,7 @@ class Parts(NamedTuple):
         log = Log()
         stacks = Stacks(log)
         graphs = Graphs(log, stacks)
-        return cls(log, graphs, Position(log, stacks, graphs), Guard(log), Schedule(log))
+        return cls(log, graphs, ProgramPosition(log, stacks, graphs), Guard(log), Schedule(log))
 
     def begin_recording(
         self, outside: CodeType | None, namespace: Mapping[str, Any], find_cell: CellFinder | None
@@ -198,7 +198,7 @@ class Parts(NamedTuple):
         return self._replace(guard=Guard(self.log), schedule=Schedule(self.log))
 
 
-class Part:
+class RecorderPart:
     """Is the base of all that works with the shared parts. Each is made anew for every recording."""
 
     def __init__(self, parts: Parts) -> None:

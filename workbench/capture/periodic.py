@@ -2,12 +2,12 @@
 
 from workbench.capture import compat, thinning
 from workbench.capture.live.tensors import Bookmark
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 
 _NODES_BETWEEN_WALKS = 8_192
 
 
-class PeriodicTasks(Part):
+class PeriodicTasks(RecorderPart):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._walked_tensors = Bookmark()

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.capture.compat import Node, next_sequence_nr
 from workbench.capture.live.backward_graph import BackwardGraph
 from workbench.capture.live.nodes import Leaf
-from workbench.capture.parts import Part
+from workbench.capture.parts import RecorderPart
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.stacks import Location
 from workbench.options import Options
@@ -72,7 +72,7 @@ class TorchCall(NamedTuple):
     frame: FrameType
 
 
-class Probe(Part):
+class Probe(RecorderPart):
     def begin(self, options: Options) -> None:
         """A recording begins. This comes again for each one that begins within it."""
 

@@ -32,6 +32,9 @@ from workbench.trace.trace import Notes, Trace
 
 PROBES = (NanProbe, WeightsProbe, ConflictProbe, FailureProbe, UsedGradientsProbe, LeakProbe)
 """The checks. A new one is a file in `probes/`, and a name here."""
+_MOST_RECORDINGS = 200
+_RECORDINGS_WITH_A_BACKWARD = 50
+"""A recorder keeps the lines of all its recordings. So it is replaced in the end, and best when its graphs have been used."""
 
 
 class JoinPoint(NamedTuple):
@@ -51,6 +54,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._parts = Parts.new()
+        self._recordings = 0
         self._probes = Probes([])
         self._patches: Patches | None = None
 
@@ -59,7 +63,8 @@ class Recorder:
         """Whether another recording can go on from this one's trace."""
         notes = self._parts.log.notes
         has_failed = any(gap.reason == "fault" for gap in notes.gaps)
-        return self._parts.log.on_recorded_thread() and not has_failed and not changed_files(notes)
+        is_worn = self._recordings >= (_RECORDINGS_WITH_A_BACKWARD if notes.backward_count else _MOST_RECORDINGS)
+        return self.on_recorded_thread() and not has_failed and not is_worn and not changed_files(notes)
 
     def progress(self) -> tuple[int, int]:
         """Return the numbers of nodes and of backwards so far. This is safe to call from another thread."""
@@ -101,6 +106,7 @@ class Recorder:
         listener: Listener | None = None,
     ) -> None:
         """Begin a recording, and hand the program to the listener at each waypoint of it."""
+        self._recordings += 1
         self._parts = parts = self._parts.begin_recording(outside, namespace, find_cell)
         with compat.no_torch_function():
             thinning.thin(parts.log, parts.graphs, ongoing=False)

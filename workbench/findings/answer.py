@@ -48,3 +48,5 @@ class Answer:
     notes: list[str]
     errors: list[str]
     """What the workbench's own errors have cost, each with its traceback."""
+    coverage: str = ""
+    """What an all-clear covers, and what it does not."""

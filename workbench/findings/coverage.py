@@ -11,9 +11,9 @@ from workbench.trace.tables import NEVER
 _CHECKS = {
     "saved_tensors": "changed or freed saved tensors",
     "kept_graphs": "graphs that pile up",
-    "uncleared_gradients": "gradients that are not cleared",
+    "uncleared_gradients": "uncleared gradients",
+    "missing_gradients": "weights left out of training",
     "non_finite": "NaN",
-    "missing_gradients": "weights without a gradient or a step",
 }
 _EVERY_LINE = "lines"
 _NOT_JUDGED = "Whether the model, the loss and the data are the right ones was not checked."

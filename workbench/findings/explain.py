@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from workbench.findings import offers, summary
+from workbench.findings import coverage, offers, summary
 from workbench.findings.answer import Answer, Diagnosis
 from workbench.findings.card import Card
 from workbench.findings.combining import Found, Suggestion, covering_the_others, without_duplicates
@@ -44,7 +44,9 @@ class _Explainer:
         notes = []
         with self._costing_only("The notes are missing"):
             notes = summary.notes(self._context, findings)
-        return Answer(diagnoses, summary.checked(self._context, findings, self._searched_for_all), notes, self._errors)
+        checked = summary.checked(self._context, findings, self._searched_for_all)
+        covered = coverage.sentences(self._context.run) if checked.startswith(summary.ALL_CLEAR) else ""
+        return Answer(diagnoses, checked, notes, self._errors, covered)
 
     @contextmanager
     def _costing_only(self, loss: str) -> Iterator[None]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from workbench.analysis.run import Run
-from workbench.findings import coverage, outdated
+from workbench.findings import outdated
 from workbench.findings.context import Context
 from workbench.findings.finding import Finding
 from workbench.findings.kinds import KINDS
 from workbench.findings.words import count, listed, quoted
 from workbench.trace.records import Gap
+
+ALL_CLEAR = "No autograd fault seen"
 
 
 def checked(context: Context, findings: Sequence[Finding], searched_for_all: bool) -> str:
@@ -28,7 +30,7 @@ def checked(context: Context, findings: Sequence[Finding], searched_for_all: boo
         extent += ", until recording stopped"
     elif notes.outcome == "interrupted":
         extent += ", up to the interrupt"
-    return f"No autograd fault seen in {extent}.\n{coverage.sentences(context.run)}"
+    return f"{ALL_CLEAR} in {extent}."
 
 
 def _after_the_fact(findings: Sequence[Finding]) -> str:

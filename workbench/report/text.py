@@ -18,7 +18,7 @@ def as_text(answer: Answer) -> str:
     blocks = [card_as_text(diagnosis) for diagnosis in answer.diagnoses[:MOST_CARDS]]
     blocks += [diagnosis.card.headline for diagnosis in answer.diagnoses[MOST_CARDS:]]
     notes = [f"Note: {note}" for note in answer.notes]
-    blocks.append("\n".join([answer.summary, *notes, *answer.errors]))
+    blocks.append("\n".join([answer.summary, *_wrapped(answer.coverage), *notes, *answer.errors]))
     return for_terminal("\n\n".join(blocks))
 
 

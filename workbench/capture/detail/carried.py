@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.capture.log import row_packer
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.trace.records import Carrier
 from workbench.trace.tables import NONE
@@ -17,7 +17,7 @@ _READS_FROM_EACH_END = 4
 _read_row = row_packer("reads")
 
 
-class CarriedTensors(Part):
+class CarriedTensors(RecorderPart):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._carriers: dict[tuple[int, int, int], int] = {}

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from workbench.capture import compat
 from workbench.capture.live.saves import tensors_in
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.trace.records import Cut
 from workbench.trace.tables import NONE
@@ -24,7 +24,7 @@ _TAKES_ONLY_A_TYPE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 """These use the values of their first operand only."""
 
 
-class Detaches(Part):
+class Detaches(RecorderPart):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._logged: set[tuple[Location, int]] = set()

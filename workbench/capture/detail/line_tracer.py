@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.capture import compat
 from workbench.capture.live.watch import Watch
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.sources import origin_of
 from workbench.capture.tracebacks import STAND_IN
 from workbench.trace.records import Change
@@ -19,7 +19,7 @@ _COST_OF_A_COMPARISON = 50_000
 """In bytes that could be compared in the same time."""
 
 
-class LineTracer(Part):
+class LineTracer(RecorderPart):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._stacks = self._position.stacks

@@ -4,7 +4,7 @@ from collections import defaultdict
 from types import FrameType
 
 from workbench.capture import compat
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.trace.records import Moment
 
@@ -12,7 +12,7 @@ _TIMES_TO_BE_SURE = 3
 """A layer may be built at the first forward pass, or built anew when the input changes its size."""
 
 
-class NewParameters(Part):
+class NewParameters(RecorderPart):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._made_before: dict[Location, set[int]] = defaultdict(set)

@@ -16,7 +16,7 @@ from workbench.capture.live.regions import Region
 from workbench.capture.live.saves import tensors_in
 from workbench.capture.live.watch import Watch
 from workbench.capture.log import row_packer
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Probe, Probes
 from workbench.capture.program.stacks import Location
 from workbench.trace.records import Change, Moment, Route
@@ -74,7 +74,7 @@ def _hides_saves(name: str, args: tuple[Any, ...]) -> bool:
     return is_view and any(tensor.requires_grad for tensor in tensors_in(args))
 
 
-class Writes(Part):
+class Writes(RecorderPart):
     def __init__(self, parts: Parts, probes: Probes) -> None:
         super().__init__(parts)
         self._probes = probes

@@ -31,7 +31,7 @@ from workbench.capture.hooks.tripwires import Tripwires
 from workbench.capture.live.memory import may_be_shared
 from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.saves import tensors_in
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.periodic import PeriodicTasks
 from workbench.capture.probe import Probe, Probes, TorchCall
 from workbench.capture.program.stacks import Location, stand_in_for
@@ -59,7 +59,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-class RecordingMode(Part, TorchFunctionMode):
+class RecordingMode(RecorderPart, TorchFunctionMode):
     def __init__(self, parts: Parts, probes: Probes, tripwires: Tripwires, periodic_tasks: PeriodicTasks) -> None:
         super().__init__(parts)
         self._parts = parts

@@ -28,7 +28,7 @@ from workbench.capture.hooks.optimizers import Optimizers
 from workbench.capture.hooks.patch import Function, Method, Patch
 from workbench.capture.hooks.threads import Threads
 from workbench.capture.hooks.tripwires import Tripwires
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.periodic import PeriodicTasks
 from workbench.capture.probe import Probe, Probes
 from workbench.capture.program.loops import LiveLoop
@@ -39,7 +39,7 @@ from workbench.capture.sentinel.steps import Steps
 from workbench.trace.records import Gap
 
 
-class Patches(Part):
+class Patches(RecorderPart):
     def __init__(self, parts: Parts, probes: Probes) -> None:
         super().__init__(parts)
         periodic_tasks = PeriodicTasks(parts)

@@ -15,7 +15,7 @@ from typing import Any
 from workbench.capture import compat
 from workbench.capture.hooks.patch import Function, Patch
 from workbench.capture.hooks.tripwires import Tripwires
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.sources import origin_of
 from workbench.capture.program.stacks import Location
 from workbench.capture.tracebacks import start_at_users_frame
@@ -26,7 +26,7 @@ _HANDING_ON = ("asyncio.base_events", "concurrent.futures.")
 """These modules submit a task on behalf of their caller."""
 
 
-class Threads(Part):
+class Threads(RecorderPart):
     def __init__(self, parts: Parts, tripwires: Tripwires) -> None:
         super().__init__(parts)
         self._tripwires = tripwires

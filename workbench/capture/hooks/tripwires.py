@@ -22,13 +22,13 @@ from torch import Tensor, is_grad_enabled
 from workbench.capture import compat
 from workbench.capture.hooks.patch import Function
 from workbench.capture.hooks.wires import Wires
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.capture.sentinel.rounds import Rounds
 
 
 @dataclass(slots=True)
-class _Place:
+class _WiredPlace:
     """An expression of the source that begins with a lookup which has a wire."""
 
     is_followed: bool = False
@@ -37,11 +37,11 @@ class _Place:
     """Is set if it is followed only for the sake of operands that NumPy shares. The call is then made through this."""
 
 
-_OUT_OF_SIGHT = _Place()
+_OUT_OF_SIGHT = _WiredPlace()
 """Stands for the places whose calls the mode would not see anyway, such as those in our own code."""
 
 
-class Tripwires(Part):
+class Tripwires(RecorderPart):
     def __init__(self, parts: Parts, rounds: Rounds) -> None:
         super().__init__(parts)
         self._rounds = rounds
@@ -49,8 +49,8 @@ class Tripwires(Part):
         self.mode: Any = None
         self.code_without_mode: set[int] = set()
         """The `id` of the code of our functions under which the mode is off on purpose, and must not be put on."""
-        self._known: dict[int, _Place] = {}
-        self._places: dict[Hashable, _Place] = {}
+        self._known: dict[int, _WiredPlace] = {}
+        self._places: dict[Hashable, _WiredPlace] = {}
         self._code_references: list[object] = []
         self._unwired_turn: int | None = None
         """The next sequence number as an iteration began with a call that has no wire. The next wire stands in for that."""
@@ -132,7 +132,7 @@ class Tripwires(Part):
                 place.begins_turn = True
             self.wires.plain.clear()
 
-    def _first_place(self, locations: tuple[Location, ...]) -> _Place | None:
+    def _first_place(self, locations: tuple[Location, ...]) -> _WiredPlace | None:
         starts = (location.call.bytecode.start_of(location.offset) for location in locations)
         return next(filter(None, map(self._places.get, starts)), None)
 
@@ -147,7 +147,7 @@ class Tripwires(Part):
             self._guard.stop_after_own_error()
             return None
 
-    def _on_notable_lookup(self, place: _Place, frame: FrameType, key: int) -> Function | None:
+    def _on_notable_lookup(self, place: _WiredPlace, frame: FrameType, key: int) -> Function | None:
         if self._unwired_turn is not None and place is not _OUT_OF_SIGHT:
             place.begins_turn = True
             if (
@@ -172,12 +172,12 @@ class Tripwires(Part):
             return self.call_with_mode
         return partial(self._call_copying_operands, place.stand_in)
 
-    def _learn(self, frame: FrameType, key: int) -> _Place:
+    def _learn(self, frame: FrameType, key: int) -> _WiredPlace:
         """Wake for a new place. It is known from then on if it can make no node, or if this round will be remembered."""
         place = _OUT_OF_SIGHT
         if not compat.torch_function_is_off() and not self._is_mode_off_on_purpose():
             bytecode = self._position.stacks.function(frame).bytecode
-            place = self._places.setdefault(bytecode.start_of(frame.f_lasti), _Place())
+            place = self._places.setdefault(bytecode.start_of(frame.f_lasti), _WiredPlace())
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():
             self._known[key] = place

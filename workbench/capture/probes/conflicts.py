@@ -104,7 +104,7 @@ class ConflictProbe(Probe):
         for conflict in conflicts:
             conflict.failed_at = now
         are_new = self._keep(conflicts, run.graph)
-        if are_new or self._graphs.has_room_for_snapshot():
+        if self._graphs.has_room_for_snapshot(is_for_new_fault=are_new):
             self._graphs.snapshot(scopes)
         if are_new:
             self._graphs.weights.log_optimizers(scopes, run.graph.time)

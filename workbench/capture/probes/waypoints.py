@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from workbench.capture import compat
 from workbench.capture.live.saved_now import SavedNow
 from workbench.capture.live.summaries import reading_of
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Probe, RunningBackward, RunningStep
 from workbench.capture.probes.measurements import MeasurementProbe
 from workbench.capture.program.libraries import library_lines
@@ -44,7 +44,7 @@ class Listener(Protocol):
         """Is given the traceback of an error in `reached`, which is not called again. The recording goes on."""
 
 
-class Waypoint(Part):
+class Waypoint(RecorderPart):
     """The program where it stands now. This is of use only during `Listener.reached`."""
 
     def __init__(

@@ -131,8 +131,8 @@ class Loops:
 
     def restart(self) -> None:
         self.last = None
-        for loop in self._loops.values():
-            loop.total_iterations = 0
+        self._loops.clear()
+        self._around.clear()
 
     def _loop(self, call: Call, span: LoopSpan, outer: list[LiveLoop]) -> LiveLoop:
         if (call, span) not in self._loops:

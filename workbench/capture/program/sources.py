@@ -22,7 +22,7 @@ class CodeOrigin(NamedTuple):
     line_offset: int
     user: bool
     internal: bool
-    """Part of torch or of the workbench."""
+    """RecorderPart of torch or of the workbench."""
 
 
 def origin_of(frame: FrameType, find_cell: CellFinder | None) -> CodeOrigin:

@@ -189,8 +189,12 @@ class Stacks:
         self._budget = NESTED_FRAMES
 
     def restart(self, stop: CodeType | None, find_cell: CellFinder | None) -> None:
+        """Begin a recording, and forget the calls of earlier ones. What is known of the functions in files stays."""
         self.stop = stop
         self.find_cell = find_cell
+        for known in (self._roots, self._by_code_id, self._omissions, self._frame_ids):
+            known.clear()
+        self._by_content = {key: each for key, each in self._by_content.items() if each.origin.source.cell is None}
         self._budget = NESTED_FRAMES
 
     def locate(self, frame: FrameType, mark: bool = True) -> Location:

@@ -10,7 +10,7 @@ from workbench.capture.live.nodes import SAVES_PER_WALK
 from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.saves import RunningGraph, running_graphs, tensors_in
 from workbench.capture.log import row_packer
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Probe, Probes, RunningBackward
 from workbench.capture.schedule import Budget
 from workbench.capture.sentinel.rounds import Rounds
@@ -20,7 +20,7 @@ _SECONDS_PER_SAVING_NODE = 2e-5
 _backward_row = row_packer("backwards")
 
 
-class Backwards(Part):
+class Backwards(RecorderPart):
     def __init__(self, parts: Parts, probes: Probes, rounds: Rounds) -> None:
         super().__init__(parts)
         self._probes = probes

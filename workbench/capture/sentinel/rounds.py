@@ -17,7 +17,7 @@ from torch import Tensor
 
 from workbench.capture.live.backward_graph import BackwardGraph
 from workbench.capture.live.young_tensors import YoungTensors
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.periodic import PeriodicTasks
 from workbench.trace.tables import DTYPES, NONE, Rows, node_id
 
@@ -35,7 +35,7 @@ class _Round(NamedTuple):
     """Their times count from the round's first node."""
 
 
-class Rounds(Part):
+class Rounds(RecorderPart):
     def __init__(self, parts: Parts, periodic_tasks: PeriodicTasks) -> None:
         super().__init__(parts)
         self._periodic_tasks = periodic_tasks

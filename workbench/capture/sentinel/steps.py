@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from workbench.capture.compat import storage_of
 from workbench.capture.log import row_packer
-from workbench.capture.parts import Part, Parts
+from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Probe, Probes, RunningStep
 from workbench.trace.records import Change, Moment
 from workbench.trace.tables import NONE, Wrote
@@ -18,7 +18,7 @@ _UNVERSIONED_STEP = int(Wrote.STEP | Wrote.UNVERSIONED)
 _write_row = row_packer("writes")
 
 
-class Steps(Part):
+class Steps(RecorderPart):
     def __init__(self, parts: Parts, probes: Probes) -> None:
         super().__init__(parts)
         self._probes = probes

@@ -111,7 +111,7 @@ class ModuleLevels:
 
     def _caption(self, graph: IterationGraph) -> str:
         when = self._phrases.when(graph.time)
-        return f"as in {when}" if when.startswith("iteration") else when
+        return when if self._run.iterations.number_at(graph.time) is None else f"as in {when}"
 
     def _trail(self, module: ModelPart) -> list[Link]:
         trail = []

@@ -128,10 +128,14 @@ def _keepers(context: Context, snapshot: Snapshot) -> Iterator[_Keeper]:
     by_name: dict[str, list[tuple[int, Holder]]] = defaultdict(list)
     for node, holder in snapshot.holders:
         by_name[holder.general_name].append((node, holder))
+    by_root: dict[str, list[Holder]] = defaultdict(list)
+    for members in by_name.values():
+        _, first_holder = members[0]
+        by_root[first_holder.root].append(first_holder)
     for name, members in sorted(by_name.items(), key=lambda entry: _precedence(entry[1])):
         _, last_holder = members[-1]
         held = [node for node, _ in members if node not in in_a_window]
-        if _heads_a_chain(last_holder, by_name):  # the search for names gave up after a few links
+        if _heads_a_chain(last_holder, by_root[last_holder.root]):  # the search for names gave up after a few links
             sites = {context.trace.site_of(node) for node in held}
             held = [node for node in snapshot.nodes if context.trace.site_of(node) in sites]
         yield _Keeper(name, held, last_holder)
@@ -144,13 +148,12 @@ def _precedence(members: list[tuple[int, Holder]]) -> tuple[int, bool]:
     return -len(members), is_plain_variable
 
 
-def _heads_a_chain(holder: Holder, by_name: dict[str, list[tuple[int, Holder]]]) -> bool:
+def _heads_a_chain(holder: Holder, with_same_root: list[Holder]) -> bool:
     """Return whether `last.loss` is followed by `last.earlier.loss` and `last.earlier.earlier.loss`."""
     start, end = holder.steps[:-1], holder.steps[-1:]
-    for members in by_name.values() if holder.steps else ():
-        _, other = members[0]
+    for other in with_same_root if holder.steps else ():
         links = other.steps[len(start) : -1]
-        if other.root == holder.root and len(links) == 2 and other.steps == (*start, links[0], links[0], *end):
+        if len(links) == 2 and other.steps == (*start, links[0], links[0], *end):
             return True
     return False
 

@@ -67,9 +67,9 @@ def kept_alive_by(run: Run, roots: list[int], time: int) -> Ints:
 def made_in(run: Run, loop: int, nodes: Ints) -> Made:
     """Return those of the nodes that were made in a loop during this recording."""
     trace = run.trace
-    is_in_loop = np.array([loop in site.loops for site in trace.notes.sites] + [False])
     rows = trace.nodes[np.isin(trace.node_ids, nodes[nodes >= trace.notes.start])]
-    made = rows["time"][is_in_loop[rows["site"]]]
+    sites = [site for site in np.unique(rows["site"]).tolist() if loop in trace.loops_at(site)]
+    made = rows["time"][np.isin(rows["site"], sites)]
     iterations = run.iterations.turns(loop)
     return Made(made, iterations["number"][iterations["time"].searchsorted(made) - 1])
 
