@@ -74,20 +74,20 @@ print(threads_with_events, *seen)"""
     notebook = open_notebook([MODEL, waiting, checked, plain, compare])
     notebook.run(0, 1)
     live = Live(notebook, 2)
-    expect(live.status).to_contain_text("Running iteration")
+    expect(live.status).to_contain_text("Running step")
     notebook.explorer.locator("css=:scope[data-revision]").wait_for()
 
-    live.press("Pause", then="Paused before iteration")
+    live.press("Pause", then="Paused before step")
     first = int(live.status.inner_text().split()[-1].strip("."))
     shown = {}
     for iteration in (first, first + 1, first + 2):
         if shown:
-            live.press("Step", then=f"Paused before iteration {iteration}.")
+            live.press("Step", then=f"Paused before step {iteration}.")
         expect(notebook.explorer).to_have_attribute("data-iteration", str(iteration - 1))
         shown[iteration] = live.row("model.head.weight").nth(2).inner_text()
     expect(live.row("model.hidden[0]").nth(1)).to_have_text("float32 [1, 1, 4]")
 
-    live.press("Next phase", then=f"in iteration {iteration}, after the forward pass")
+    live.press("Next phase", then=f"in step {iteration}, after the forward pass")
     expect(live.row("model.head.weight.grad")).to_have_count(0)
     live.press("Next phase", then="after the backward")
     expect(live.row("model.head.weight.grad").nth(1)).to_have_text("float32 [1, 4]")
@@ -118,7 +118,7 @@ def test_it_stops_at_the_write_and_neither_an_interrupt_nor_a_closed_tab_hangs(o
     notebook = open_notebook([MODEL, at_write, impatient, abandoned], own_page=True)
     notebook.run(0)
     live = Live(notebook, 1)
-    expect(live.status).to_contain_text("Paused in iteration 0, before a write, at In[2]:6.")
+    expect(live.status).to_contain_text("Paused in step 0, before a write, at In[2]:6.")
     expect(live.status).to_contain_text("optimizer.step() is about to change model.lstm.weight_ih_l0")
     expect(live.status).to_contain_text("still alive, through model.hidden[0]")
     expect(notebook.output(1).locator(".awb-card")).to_have_count(0)
@@ -138,7 +138,7 @@ def test_it_stops_at_the_write_and_neither_an_interrupt_nor_a_closed_tab_hangs(o
 
     notebook.run(2)
     live = Live(notebook, 3)
-    expect(live.status).to_contain_text("Paused before iteration 2.")
+    expect(live.status).to_contain_text("Paused before step 2.")
     address = notebook.page.url
     notebook.page.goto("about:blank")
     ended = notebook.path.with_name("ended")

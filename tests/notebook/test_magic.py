@@ -36,7 +36,7 @@ def test_the_starting_cases_are_explained_and_their_twins_are_not(kernel, name):
     assert any(tensor in reply.shown() for tensor in read_case(name).tensors)
     assert "image/svg+xml" in reply.shown("text/html")
     twin = [kernel.run(cell) for cell in read_case(f"{name}.fixed").cells][-1]
-    assert re.fullmatch(r"No autograd fault seen in .* iterations\.", twin.shown())
+    assert re.match(r"No autograd fault seen in .* iterations\.\nEvery iteration was checked", twin.shown())
 
 
 def test_namespace_output_last_value_and_await_are_as_without(kernel):
@@ -51,9 +51,11 @@ def test_the_traceback_is_the_plain_one_and_the_answer_comes_before_it(kernel):
     assert kinds.index("display_data") < kinds.index("error")
 
 
-def test_a_cell_without_backward_gets_one_line_and_its_graph(kernel):
+def test_a_cell_without_backward_gets_its_summary_and_its_graph(kernel):
     reply = kernel.run("%%gradcheck\nz = torch.ones(2, requires_grad=True).exp()")
-    assert reply.shown() == "No autograd fault seen in 1 operation, 0 in-place writes and 0 backwards."
+    assert reply.shown().startswith(
+        "No autograd fault seen in 1 operation, 0 in-place writes and 0 backwards.\nNo backward"
+    )
     assert "<img" in reply.shown("text/html")
 
 
@@ -149,7 +151,7 @@ def test_a_long_cell_shows_progress_and_an_interrupt_passes_through(kernel):
 
     reply = kernel.run("%%gradcheck\ntorch.ones(2, requires_grad=True).sum()\n__import__('time').sleep(100)", interrupt)
     assert reply.content["ename"] == "KeyboardInterrupt"
-    assert reply.shown().endswith("up to the interrupt.")
+    assert "up to the interrupt." in reply.shown()
 
 
 def test_an_error_of_our_own_is_shown_as_such_and_the_cell_completes(kernel):

@@ -15,7 +15,7 @@ for step in range(STEPS):
 
 def test_the_view_updates_in_place_and_says_how_to_pause(tmp_path):
     code = UNZEROED.replace("STEPS", "600") + "    time.sleep(0.1)\n    if Path('seen').exists():\n        break"
-    wanted = ("Running iteration", "awb-headline", "image/svg+xml", "--prompt")
+    wanted = ("Running step", "awb-headline", "image/svg+xml", "--prompt")
     updates = []
 
     def hear(message):

@@ -156,7 +156,7 @@ class ProgramPosition:
             site = self.enclosing_sites[-1]
         # `Function.apply` makes its node and then runs `forward`, whose first call to torch is what gives it away.
         applied_at = None
-        if frame is not None:
+        if frame is not None and not compat.forward_ad_is_on():  # `apply` switches that off, and hardly anyone else
             applied_at = self.stacks.locate(frame, mark=False).caller_of(*compat.CUSTOM_FUNCTION)
         if applied_at is None:
             nodes.assign_site(end, site)

@@ -43,6 +43,7 @@ from workbench.trace.tables import NONE, node_id, nodes_before
 _IGNORED = CallKind.IGNORED
 _GRAD = CallKind.GRAD
 _PURE = CallKind.PURE
+_TENSOR = torch.tensor
 _ARRAY = np.ndarray
 _MAY_WRITE = {CallKind.PURE, CallKind.UNKNOWN, CallKind.WRITE, CallKind.UNVERSIONED_WRITE, CallKind.NORM}
 _MAY_DROP_A_GRAPH = {CallKind.PURE, CallKind.UNKNOWN}
@@ -79,6 +80,8 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
         kind = self._kinds[func]
         if kind is _IGNORED or (kind is _GRAD and type(args[0]) is Parameter):
             return func(*args, **kwargs) if kwargs else func(*args)
+        if func is _TENSOR and args and type(args[0]) is float and not self._schedule.wants_results:
+            return func(*args, **kwargs) if kwargs else func(*args)  # scalar code makes such constants by the million
         guard = self._guard
         if not kwargs:
             kwargs = _NO_KEYWORDS

@@ -60,20 +60,21 @@ class Optimizers:
         return StepMethod(original, step)
 
     def _around_update(self, original: Function) -> Function:
+        wires = self._tripwires.wires
+
         def update(*args: Any, **kwargs: Any) -> Any:
-            is_recorded = self._tripwires.is_recording_thread()
+            is_recorded = get_ident() in self._stepping or self._tripwires.is_recording_thread()
             removed = compat.remove_mode(self._mode)
             try:
-                step = None
-                if args and get_ident() in self._stepping:
-                    step = self._guard.run(self._begin_patched_step, args[0])
-                elif args and is_recorded:
-                    step = self._guard.run(self._begin_unpatched_step, sys._getframe(), args[0])
+                step = self._guard.run(self._begin_step, sys._getframe(), args[0]) if args and is_recorded else None
+                if is_recorded:
+                    wires.are_muted = True
                 result = original(*args, **kwargs)
                 if step:
                     self._guard.run(self._steps.end, step, original.__name__, kwargs.get("lr"))
                 return result
             finally:
+                wires.are_muted = False
                 step = None  # it holds this frame, and a cycle would keep the parameters alive
                 if removed:
                     compat.insert_mode(self._mode)
@@ -81,18 +82,16 @@ class Optimizers:
         self._tripwires.code_without_mode.add(id(update.__code__))
         return update
 
-    def _begin_patched_step(self, parameters: Any) -> RunningStep:
-        frame, optimizer = self._stepping[get_ident()]
-        return self._steps.begin(frame, parameters, optimizer)
-
-    def _begin_unpatched_step(self, frame: FrameType, parameters: Any) -> RunningStep:
-        """Begin a step that came by no patch of ours, as the first of each class of optimizer does."""
+    def _begin_step(self, frame: FrameType, parameters: Any) -> RunningStep:
+        """Begin a step. The first of each class of optimizer comes by no patch of ours, and has to look for its optimizer."""
+        if get_ident() in self._stepping:
+            return self._steps.begin(*self._stepping[get_ident()], parameters)
         caller = frame.f_back
         optimizer = local_values(caller).get("self") if caller else None
         if caller and id(caller.f_code) not in self._seen_callers:
             self._seen_callers.add(id(caller.f_code))
             self._patch_step(type(optimizer))
-        return self._steps.begin(compat.outside_optimizer(frame), parameters, optimizer)
+        return self._steps.begin(compat.outside_optimizer(frame), optimizer, parameters)
 
     def _patch_step(self, kind: type) -> None:
         """Patch a class's `step`. This has to wait, since torch wraps it when the first such optimizer is built."""

@@ -10,18 +10,22 @@ that begin an iteration of a training loop, the recorder looks where the program
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from sys import _getframe
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
 from workbench.capture import compat
+from workbench.capture.compat import next_sequence_nr
 from workbench.capture.hooks.patch import Function
 from workbench.capture.hooks.wires import Wires
+from workbench.capture.live.memory import may_be_shared
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.capture.sentinel.rounds import Rounds
@@ -29,11 +33,11 @@ from workbench.capture.sentinel.rounds import Rounds
 
 @dataclass(slots=True)
 class _WiredPlace:
-    """An expression of the source that begins with a lookup which has a wire."""
+    """A lookup in the source that passes a wire."""
 
     is_followed: bool = False
     begins_turn: bool = False
-    stand_in: Function | None = None
+    copying_call: Function | None = None
     """Is set if it is followed only for the sake of operands that NumPy shares. The call is then made through this."""
 
 
@@ -50,7 +54,8 @@ class Tripwires(RecorderPart):
         self.code_without_mode: set[int] = set()
         """The `id` of the code of our functions under which the mode is off on purpose, and must not be put on."""
         self._known: dict[int, _WiredPlace] = {}
-        self._places: dict[Hashable, _WiredPlace] = {}
+        self._places: dict[Hashable, dict[int, _WiredPlace]] = defaultdict(dict)
+        """By where their expressions begin in the source, and by the offsets of their lookups."""
         self._code_references: list[object] = []
         self._unwired_turn: int | None = None
         """The next sequence number as an iteration began with a call that has no wire. The next wire stands in for that."""
@@ -92,28 +97,31 @@ class Tripwires(RecorderPart):
 
     def _call_copying_operands(self, stand_in: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Do the one thing that the mode would do for this call, in a fraction of the time."""
-        first_node = compat.next_sequence_nr()
+        first_node = next_sequence_nr()
         result = stand_in(function, args, kwargs)
-        nodes_made = compat.next_sequence_nr() - first_node
-        if nodes_made:
-            self._guard.run(self._copy_operands, args, nodes_made)
+        for arg in args:
+            if type(arg) is Tensor and (
+                self._graphs.silent.shared_at or (not arg.requires_grad and may_be_shared(arg))
+            ):
+                self._guard.run(self._copy_operands, args, first_node)
+                break
         return result
 
-    def _copy_operands(self, args: tuple[Any, ...], nodes_made: int) -> None:
+    def _copy_operands(self, args: tuple[Any, ...], first_node: int) -> None:
         silent = self._graphs.silent
+        nodes_made = next_sequence_nr() - first_node
         shared = [arg for arg in args if type(arg) is Tensor and silent.is_exposed(arg)]
-        if shared:
-            self._position.assign_unseen_nodes()
-            if not silent.copy_operands(shared, nodes_made):
-                silent.index(self._position.locate(_getframe(2)).site)
+        if nodes_made and shared and not silent.copy_operands(shared, nodes_made):
+            silent.index(self._position.locate(_getframe(2)).site)
 
     def follow(self, location: Location, only_for_operands: bool = False) -> None:
         """Have a location's call made under the mode at rest too, through the innermost call around it that has a wire."""
         if self.wires.are_laid and not self._schedule.is_resting and self._log.on_recorded_thread():
             if place := self._first_place(location.chain[::-1]):
                 is_own_call = place is self._first_place((location,))
-                may_only_copy = only_for_operands and is_own_call and (place.stand_in or not place.is_followed)
-                place.stand_in = location.forward if may_only_copy else None
+                may_only_copy = only_for_operands and is_own_call and (place.copying_call or not place.is_followed)
+                forward = location.forward if may_only_copy else None
+                place.copying_call = partial(self._call_copying_operands, forward) if forward else None
                 if not place.is_followed:
                     place.is_followed = True
                     self.wires.plain.clear()
@@ -125,7 +133,7 @@ class Tripwires(RecorderPart):
         if self.wires.are_laid and not self._schedule.is_resting:
             place = self._first_place(location.chain[depth:])
             if place is None:
-                self._unwired_turn = compat.next_sequence_nr()
+                self._unwired_turn = next_sequence_nr()
             elif place.begins_turn:
                 return
             else:
@@ -133,57 +141,67 @@ class Tripwires(RecorderPart):
             self.wires.plain.clear()
 
     def _first_place(self, locations: tuple[Location, ...]) -> _WiredPlace | None:
-        starts = (location.call.bytecode.start_of(location.offset) for location in locations)
-        return next(filter(None, map(self._places.get, starts)), None)
+        """Return the place of the first of these calls whose function was looked up through a wire."""
+        for location in locations:
+            lookups = self._places.get(location.call.bytecode.start_of(location.offset), {})
+            if earlier := [offset for offset in lookups if offset <= location.offset]:  # `x.a().b()` has two lookups
+                return lookups[max(earlier)]
+        return None
 
     def _on_lookup(self, key: int) -> Function | None:
         """Handle a lookup that is not a plain one. Return the function through which to make its call, if it needs one."""
-        if not self._guard.active or not self._log.on_recorded_thread():
+        if not self._guard.active or get_ident() != self._log.thread:
             return None
+        place = self._known.get(key)
         try:
-            frame = _getframe(2)
-            return self._on_notable_lookup(self._known.get(key) or self._learn(frame, key), frame, key)
+            if place is None or not self._schedule.is_resting:
+                self._learn(_getframe(2), key)
+                return None
+            if place.begins_turn:
+                self._look(_getframe(2), key)
+            elif not place.is_followed:
+                self.wires.plain[key] = None
         except Exception:
             self._guard.stop_after_own_error()
+        if not place or not place.is_followed or (compat.modes_are_on() and self.mode in compat.modes()):
             return None
+        return (
+            place.copying_call
+            if place.copying_call and self._graphs.silent.bytes_to_trace <= 0
+            else self.call_with_mode
+        )
 
-    def _on_notable_lookup(self, place: _WiredPlace, frame: FrameType, key: int) -> Function | None:
+    def _look(self, frame: FrameType, key: int) -> None:
+        """Look where the program stands. A round that goes on without its backward is something new."""
+        with self._guard.lock:
+            self._position.assign_unseen_nodes()
+            self._position.loops.visit(frame)
+        if self._rounds.is_too_long() and not self._is_mode_off_on_purpose():
+            self.wake(key)
+
+    def _learn(self, frame: FrameType, key: int) -> None:
+        place = self._known.get(key) or self._meet(frame, key)
         if self._unwired_turn is not None and place is not _OUT_OF_SIGHT:
             place.begins_turn = True
-            if (
-                compat.next_sequence_nr() > self._unwired_turn
-            ):  # at rest, those nodes would seem to be of the turn before
+            if next_sequence_nr() > self._unwired_turn:  # at rest, those nodes would seem to be of the turn before
                 self._schedule.keep_watching()
             self._unwired_turn = None
-        if self._schedule.is_resting and place.begins_turn:
-            self._position.assign_unseen_nodes()
-            self._guard.run(self._position.loops.visit, frame)
-            if self._rounds.is_too_long() and not self._is_mode_off_on_purpose():
-                self.wake(key)
-        if not place.is_followed and not place.begins_turn and key in self._known:
+        if key in self._known and not place.is_followed and not place.begins_turn:
             self.wires.plain[key] = None
-        if (
-            not place.is_followed
-            or not self._schedule.is_resting
-            or (compat.modes_are_on() and self.mode in compat.modes())
-        ):
-            return None
-        if place.stand_in is None or self._graphs.silent.bytes_to_trace > 0:
-            return self.call_with_mode
-        return partial(self._call_copying_operands, place.stand_in)
 
-    def _learn(self, frame: FrameType, key: int) -> _WiredPlace:
+    def _meet(self, frame: FrameType, key: int) -> _WiredPlace:
         """Wake for a new place. It is known from then on if it can make no node, or if this round will be remembered."""
         place = _OUT_OF_SIGHT
         if not compat.torch_function_is_off() and not self._is_mode_off_on_purpose():
             bytecode = self._position.stacks.function(frame).bytecode
-            place = self._places.setdefault(bytecode.start_of(frame.f_lasti), _WiredPlace())
+            place = self._places[bytecode.start_of(frame.f_lasti)].setdefault(
+                bytecode.instruction(frame.f_lasti), _WiredPlace()
+            )
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():
             self._known[key] = place
-            self._code_references += [
-                weakref.ref(frame.f_code, partial(keys.pop, key)) for keys in (self._known, self.wires.plain)
-            ]
+            for keys in (self._known, self.wires.plain):
+                self._code_references.append(weakref.ref(frame.f_code, partial(keys.pop, key)))
         return place
 
     def _is_mode_off_on_purpose(self) -> bool:

@@ -39,6 +39,7 @@ class _Wire:
     """
 
     def __init__(self, wires: "Wires", original: Any) -> None:
+        self._wires = wires
         self._plain = wires.plain
         self._on_lookup = wires.on_lookup
         self._original = original
@@ -50,6 +51,8 @@ class _MethodWire(_Wire):
         if instance is None:
             return self._original
         method = self._original.__get__(instance)
+        if self._wires.are_muted:
+            return method
         try:
             frame = _getframe(1)
         except ValueError:  # a thread of the engine, with no Python above it
@@ -115,6 +118,8 @@ class Wires:
         self.on_lookup = on_lookup
         self.plain: dict[int, None] = {}
         """The keys of the lookups that nobody needs to be told of."""
+        self.are_muted = False
+        """Is set while one of torch's optimizers makes its many calls, none of which matters."""
         self._patches: list[Patch] = []
 
     @property

@@ -70,8 +70,8 @@ class OperandCopies:
             self._nbytes += len(copy.content)
 
     def forget(self, nodes: Iterable[int]) -> None:
-        for node in nodes:
-            self.by_node.pop(node, None)
+        for node in self.by_node.keys() & nodes:
+            del self.by_node[node]
         if not self.by_node:
             self._nbytes = 0
 

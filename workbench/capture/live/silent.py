@@ -86,15 +86,16 @@ class SilentWrites:
             return False
         if self.copies.needs_pruning():
             self.prune()
-        end = self._nodes.end()
-        self.copies.add(range(node_id(end - nodes_made), node_id(end), FIRST_TIME), copies)
+        end = node_id(self._log.nodes_made())
+        self.copies.add(range(end - nodes_made * FIRST_TIME, end, FIRST_TIME), copies)
         return True
 
     def compare_copies(self, nodes: dict[Node, int], site: int) -> None:
         """Index those nodes of a backward whose operands are no longer as they were copied."""
         by_node = self.copies.by_node
-        copied = [(node, by_node[own_id]) for node, own_id in nodes.items() if own_id in by_node]
-        self._index_below([node for node, copies in copied if any(map(OperandCopy.has_changed, copies))], site)
+        changed = {node for node in by_node.keys() & nodes.values() if any(map(OperandCopy.has_changed, by_node[node]))}
+        if changed:
+            self._index_below([node for node, own_id in nodes.items() if own_id in changed], site)
 
     def index(self, site: int, operands: Iterable[Tensor] = ()) -> None:
         """Add the saves of the nodes that were made since the last time. The program stands at `site`."""
@@ -297,8 +298,8 @@ class SilentWrites:
             self.copies.forget(nodes)
         if not self._by_node:
             return
-        for node in nodes:
-            for save in self._by_node.pop(node, ()):
+        for node in self._by_node.keys() & nodes:
+            for save in self._by_node.pop(node):
                 self._remove_from_region(save)
             self.watched.pop(node, None)
         if not self._by_node:

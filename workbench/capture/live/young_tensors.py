@@ -8,12 +8,14 @@ import gc
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from workbench.capture import compat
 
+_REQUIRES_GRAD = attrgetter("requires_grad")
 _is_tensor_class = partial(type.__subclasscheck__, Tensor)
 
 
@@ -30,10 +32,11 @@ class YoungTensors:
         self._collections = gc.get_stats()
         if not numbers:
             return []
-        collected = [generation for generation in range(3) if self._collections[generation] != earlier[generation]]
-        tensors = _tensors_in(range(min(max(collected, default=-1) + 2, 3)))
-        nodes = [compat.node_of(tensor) if tensor.requires_grad else None for tensor in tensors]
-        return [tensor for tensor, node in zip(tensors, nodes, strict=True) if node and node._sequence_nr() in numbers]
+        generations = 1
+        if self._collections != earlier:
+            generations = 2 if self._collections[1:] == earlier[1:] else 3
+        with_graph = filter(_REQUIRES_GRAD, _tensors_in(range(generations)))
+        return [tensor for tensor in with_graph if (node := compat.node_of(tensor)) and node._sequence_nr() in numbers]
 
 
 def _tensors_in(generations: range) -> list[Tensor]:

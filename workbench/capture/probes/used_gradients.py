@@ -1,13 +1,15 @@
 """Notices an update that uses a gradient which an earlier update has used, and which was not cleared since.
 
 A gradient is followed by its memory: setting it to None gives the next one other memory, and zeroing it is a write. No
-value is read.
+value is read. Usually all that memory is gone by the next backward, and then no single gradient is looked at.
 """
 
-from collections import defaultdict
+import weakref
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple, TypeGuard
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from workbench.capture import compat
 from workbench.capture.probe import Probe, RunningBackward, RunningStep
@@ -16,101 +18,118 @@ from workbench.trace.records import Moment, Reuse
 from workbench.trace.tables import NONE
 
 _OVERWRITING = ("zero_", "fill_", "copy_", "__setitem__")
+_GRADIENT = attrgetter("grad")
+_VERSION = attrgetter("_version")
+
+Memory = weakref.ref[UntypedStorage]
+"""Torch keeps a storage's Python object for as long as the memory."""
+
+
+class _Stepped(NamedTuple):
+    """The gradients that one step has used."""
+
+    step: Moment
+    weights: list[int]
+    memories: list[Memory]
+    versions: list[int]
 
 
 @dataclass(slots=True)
 class _Used:
     """A weight's gradient, as an update left it."""
 
-    storage: compat.WeakStorage
+    memory: Memory
     update: Moment
     version: int | None
     """None after an update by hand, which may go through `.data` and so not show the gradient."""
     added_to: Moment | None = None
     """The first backward that has added to it since."""
 
-    @property
-    def by_hand(self) -> bool:
-        return self.version is None
-
     def is_still_in(self, gradient: Tensor | None) -> bool:
-        if gradient is None or compat.storage_of(gradient) != self.storage.address:
+        if gradient is None or not _has_own_memory(gradient) or gradient.untyped_storage() is not self.memory():
             return False
         return self.added_to is not None or self.version in (None, compat.version_of(gradient))
 
 
 class UsedGradientsProbe(Probe):
     def begin(self, options: Options) -> None:
+        self._last_step: _Stepped | None = None
+        """This is set until the next backward or step."""
         self._used: dict[int, _Used] = {}
-        """By their weights."""
-        self._latest: dict[int, compat.WeakStorage] = {}
+        """By their weights, the used gradients that a backward has found still there, and those used by hand."""
+        self._latest: dict[int, Memory] = {}
         """The gradients that the last backward has left for the weights which no optimizer has stepped."""
         self._stepped: set[int] = set()
-        self._by_storage: dict[int, set[int]] = defaultdict(set)
-        """The weights of `_used` by the memory of their gradients, which DistributedDataParallel lets several share."""
+        self._writes: dict[int, bool] = {}
+        """The memories that were written to since the last backward or update, and whether they were overwritten."""
 
     def after_step(self, step: RunningStep) -> None:
         """Judge the gradients that one of torch's optimizers has just used."""
+        self._apply_writes()
         self._stepped.update(step.weights)
-        for tensor, weight in zip(step.parameters, step.weights, strict=True):
-            used = self._forget(weight)
-            gradient = _gradient_of(tensor)
-            if gradient is None or weight == NONE:
-                continue
-            if used and not used.by_hand and used.storage.address == compat.storage_of(gradient):
+        for tensor, weight in zip(step.parameters, step.weights, strict=True) if self._used else ():
+            used = self._used.pop(weight, None)
+            if used and used.version is not None and used.is_still_in(compat.gradient_of(tensor)):
                 self._judge(used, weight, step.moment)
-            self._follow(weight, _Used(compat.WeakStorage(gradient), step.moment, compat.version_of(gradient)))
+        weights = step.weights
+        gradients = list(map(_GRADIENT, step.parameters))
+        if set(map(type, gradients)) != {Tensor} or not all(map(compat.has_storage, gradients)):
+            weights = [weight for weight, each in zip(weights, gradients, strict=True) if _has_own_memory(each)]
+            gradients = list(filter(_has_own_memory, gradients))
+        memories = list(map(weakref.ref, map(Tensor.untyped_storage, gradients)))
+        self._last_step = _Stepped(step.moment, weights, memories, list(map(_VERSION, gradients)))
 
     def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
         """Judge a write to a weight as an update by hand. Only one line's writes are compared with each other."""
-        if weight == NONE:
-            self._forget_if_changed(compat.storage_of(tensor), call)
-        elif not is_tracked:
+        if weight == NONE and not is_tracked and (self._last_step or self._used):
+            storage = compat.storage_of(tensor)
+            self._writes[storage] = self._writes.get(storage) or call.endswith(_OVERWRITING)
+        elif weight != NONE and not is_tracked:
             used = self._used.get(weight)
-            if used and used.update.site == moment.site:
+            if used and used.update.site == moment.site and not self._is_cleared(used):
                 self._judge(used, weight, moment)
-            elif not used and weight in self._latest:
-                self._follow(weight, _Used(self._latest[weight], moment, version=None))
+            elif (not used or self._is_cleared(used)) and weight in self._latest:
+                self._used[weight] = _Used(self._latest[weight], moment, version=None)
+                self._writes.pop(_address(self._latest[weight]), None)
 
     def before_backward(self, run: RunningBackward) -> None:
         """Forget the gradients that have been cleared, and note that this backward adds to the others."""
+        self._apply_writes()
         for _, tensor, weight in run.leaves if self._used and not run.inputs else ():
             used = self._used.get(weight)
-            if used is None:
-                continue
-            if not used.is_still_in(_gradient_of(tensor)):
-                self._forget(weight)
-            elif used.added_to is None:
+            if used and not used.is_still_in(compat.gradient_of(tensor)):
+                del self._used[weight]
+            elif used and used.added_to is None:
                 used.added_to = run.moment
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         """Note where the gradients lie, for the updates by hand that may follow."""
-        if run.inputs:
-            return
-        self._latest.clear()
-        for _, tensor, weight in run.leaves:
-            if weight not in self._stepped and weight != NONE and (gradient := _gradient_of(tensor)) is not None:
-                self._latest[weight] = compat.WeakStorage(gradient)
+        if not run.inputs:
+            by_hand = [
+                (weight, tensor.grad)
+                for _, tensor, weight in run.leaves
+                if weight not in self._stepped and tensor.is_leaf
+            ]
+            self._latest = {
+                weight: weakref.ref(each.untyped_storage()) for weight, each in by_hand if _has_own_memory(each)
+            }
 
-    def _forget_if_changed(self, storage: int, call: str) -> None:
-        """Forget a gradient that is overwritten, or that the program changes in any way before the next backward."""
-        for weight in list(self._by_storage.get(storage, ())):
-            used = self._used.get(weight)
-            if used and (used.added_to is None or call.endswith(_OVERWRITING)):
-                self._forget(weight)
+    def _apply_writes(self) -> None:
+        """Follow the stepped gradients that still exist one by one, and forget those that the program has written to."""
+        last, self._last_step = self._last_step, None
+        if last and any(memory() is not None for memory in last.memories):
+            used = zip(last.weights, last.memories, last.versions, strict=True)
+            self._used |= {
+                weight: _Used(memory, last.step, version) for weight, memory, version in used if weight != NONE
+            }
+        if self._writes:
+            self._used = {weight: used for weight, used in self._used.items() if not self._is_cleared(used)}
+            self._writes.clear()
 
-    def _follow(self, weight: int, used: _Used) -> None:
-        self._used[weight] = used
-        self._by_storage[used.storage.address].add(weight)
-
-    def _forget(self, weight: int) -> _Used | None:
-        used = self._used.pop(weight, None)
-        if used is not None:
-            sharers = self._by_storage[used.storage.address]
-            sharers.discard(weight)
-            if not sharers:
-                del self._by_storage[used.storage.address]
-        return used
+    def _is_cleared(self, used: _Used) -> bool:
+        """Return whether a gradient was overwritten, or changed in any way before a backward added to it."""
+        was_overwritten = self._writes.get(_address(used.memory))
+        return was_overwritten is not None and (was_overwritten or used.added_to is None)
 
     def _judge(self, used: _Used, weight: int, update: Moment) -> None:
         """Log a reuse if a backward has added to the old gradient. One record for each site is enough."""
@@ -119,15 +138,16 @@ class UsedGradientsProbe(Probe):
         reuses = self._log.notes.reuses
         reuse = next((reuse for reuse in reuses if reuse.update.site == update.site), None)
         if reuse is None:
-            reuses.append(Reuse(used.update, used.added_to, update, used.by_hand, [weight]))
+            reuses.append(Reuse(used.update, used.added_to, update, used.version is None, [weight]))
             self._log.needed_times.update((used.update.time, used.added_to.time, update.time))
         elif weight not in reuse.weights:
             reuse.weights.append(weight)
 
 
-def _gradient_of(tensor: Tensor) -> Tensor | None:
-    """Return a leaf's gradient, if that has memory of its own."""
-    gradient = tensor.grad if tensor.is_leaf else None
-    if gradient is None or compat.is_wrapper(gradient) or not compat.storage_of(gradient):
-        return None
-    return gradient
+def _has_own_memory(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None and compat.has_storage(gradient) and not compat.is_wrapper(gradient)
+
+
+def _address(memory: Memory) -> int:
+    storage = memory()
+    return 0 if storage is None else storage._cdata

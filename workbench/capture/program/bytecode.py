@@ -84,8 +84,8 @@ class Bytecode:
 
     def loops_around(self, offset: int) -> list[LoopSpan]:
         """Return the loops that an instruction is in, outermost first."""
-        offsets = set(self.order(offset))
-        return [span for span in self._loops if any(span.start <= each <= span.end for each in offsets)]
+        ordinary, _ = self.order(offset)
+        return [span for span in self._loops if span.start <= ordinary <= span.end or span.start <= offset <= span.end]
 
     def counters(self, span: LoopSpan) -> list[LoopCounter]:
         """Return a `for` loop's first target, and the variables that a loop adds a number to. No inner loop may set them."""

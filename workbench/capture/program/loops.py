@@ -108,17 +108,21 @@ class Loops:
         Torch's own are of no interest. Those beneath omitted calls are left out too, since many frames share them. So are
         those of an event loop, which only lets tasks take turns.
         """
-        if location not in self._around:
-            loops: list[LiveLoop] = []
-            for outer in location.chain:
-                call = outer.call
-                if _is_coroutine(call):
-                    loops = [loop for loop in loops if loop.call.origin.user or _is_coroutine(loop.call)]
-                if not call.origin.internal and not call.is_shortened:
-                    for span in call.bytecode.loops_around(outer.offset):
-                        loops.append(self._loop(call, span, loops))
-            self._around[location] = loops
-        return self._around[location]
+        unknown = []
+        outer: Location | None = location
+        while outer is not None and outer not in self._around:
+            unknown.append(outer)
+            outer = outer.call.caller
+        loops = self._around[outer] if outer else []
+        for outer in reversed(unknown):
+            call = outer.call
+            if _is_coroutine(call):
+                loops = [loop for loop in loops if loop.call.origin.user or _is_coroutine(loop.call)]
+            if not call.origin.internal and not call.is_shortened:
+                for span in call.bytecode.loops_around(outer.offset):
+                    loops = [*loops, self._loop(call, span, loops)]
+            self._around[outer] = loops
+        return loops
 
     def note_training(self, location: Location) -> None:
         for loop in self.around(location):
@@ -139,7 +143,7 @@ class Loops:
             in_module = bool(call.caller and call.caller.caller_of(*compat.MODULE_CALL))
             counters = call.bytecode.counters(span) if call.origin.user and not in_module else []
             records = self._log.notes.loops
-            self._loops[call, span] = LiveLoop(len(records), call, span, in_module, list(outer), counters)
+            self._loops[call, span] = LiveLoop(len(records), call, span, in_module, outer, counters)
             records.append(Loop(self._stacks.frame(call, span.start), call.depth, "", in_module))
         return self._loops[call, span]
 
@@ -147,7 +151,9 @@ class Loops:
         """Return the value of the variable that counts a loop, if it has one."""
         if not loop.counters:
             return None
-        own = next((live for outer, live in live_frames(location, frame) if outer.call is loop.call), None)
+        own: FrameType | None = frame
+        if frame.f_trace is not loop.call:
+            own = next((live for outer, live in live_frames(location, frame) if outer.call is loop.call), None)
         variables = local_values(own) if own else {}
         for counter in loop.counters:
             value: Any = variables.get(counter.name)
@@ -226,7 +232,7 @@ class Loops:
     def _begin(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType, time: int = 0) -> None:
         """Log the start of an iteration."""
         time = time or self.begins_at or self._log.now()
-        if loop.trains:
+        if loop.trains and loop.outer:
             is_first |= self._begin_outer_loops_that_moved(loop, location, frame, time)
         self._log.rows["turns"].frombytes(_iteration_row(time, loop.id, loop.total_iterations, is_first))
         self._log_counter(loop, self._read_counter(loop, location, frame), location, time)

@@ -23,7 +23,7 @@ class Steps(RecorderPart):
         super().__init__(parts)
         self._probes = probes
 
-    def begin(self, frame: FrameType, parameters: Sequence[Tensor], optimizer: object) -> RunningStep:
+    def begin(self, frame: FrameType, optimizer: object, parameters: Sequence[Tensor]) -> RunningStep:
         location = self._position.locate(frame)
         self._probes.tell(Probe.before_write, parameters)
         moment = Moment(self._log.now(), location.site)

@@ -151,7 +151,7 @@ class Scene:
             return None
         total = graph.saved_bytes(self._run.modules.root)
         when = self._phrases.when(graph.time)
-        caption = "Saved for backward" + (f" in {when}" if when.startswith("iteration") else "")
+        caption = "Saved for backward" + ("" if self._run.iterations.number_at(graph.time) is None else f" in {when}")
         return {
             "opens": self._modules.opening_address(),
             "comes_first": bool(active_modules > max(len(self._grid.rows), _MODULES_WORTH_FOLDING)),

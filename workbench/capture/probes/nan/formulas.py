@@ -14,6 +14,10 @@ from workbench.capture.live.memory import can_read_values
 from workbench.capture.live.saves import saves_of
 
 _FLOAT = torch.float32
+_SUM = Tensor.sum
+_DETACH = Tensor.detach
+_ITEM = Tensor.item
+"""Looking these up on a tensor would pass a wire."""
 _HUGE = 1e25
 """A scaled gradient of this size may overflow even in float32."""
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -80,8 +84,8 @@ def _total(gradients: Sequence[Tensor | None]) -> float:
     on_devices = []
     for gradient in gradients:
         is_usual = type(gradient) is Tensor and gradient.dtype is _FLOAT and gradient.is_cpu
-        if gradient is not None and is_usual and not gradient.requires_grad and compat.is_one_readable_piece(gradient):
-            total += gradient.sum().item()
+        if gradient is not None and is_usual and compat.is_one_readable_piece(gradient):
+            total += _ITEM(_SUM(_DETACH(gradient) if gradient.requires_grad else gradient))
         elif (values := readable_values(gradient)) is not None:
             part = values.detach().sum(dtype=_FLOAT if values.element_size() < 4 else None)
             if part.is_cpu:
