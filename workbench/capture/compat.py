@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -47,6 +47,8 @@ saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_d
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 forward_ad_is_on: Callable[[], bool] = _C._is_fwd_grad_enabled
+address_of: Callable[[Tensor], int] = _C._storage_address
+"""This is `storage_of`, for a tensor that is known to have a storage."""
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 _is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 _is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
@@ -140,6 +142,14 @@ def is_one_readable_piece(tensor: Tensor) -> bool:
         end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
         return tensor.is_contiguous() and 0 < end <= storage.nbytes() and storage.data_ptr() != 0
     except (RuntimeError, NotImplementedError):  # sparse, nested, or inside a transform
+        return False
+
+
+def have_memory(tensors: Sequence[Tensor]) -> bool:
+    """Return whether some tensors that are no subclasses all lie in real memory. A freed or sham storage has no address."""
+    try:
+        return all(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
+    except (RuntimeError, NotImplementedError):  # sparse, or inside a transform
         return False
 
 

@@ -134,6 +134,8 @@ class ProgramPosition:
         self.loops.site(location)
         is_watched_thread = self.stacks.this_thread.started_at is not None
         if not is_watched_thread and not compat.inside_backward():
+            if operands:
+                self._log.gap(Gap("thread"))
             return location
         unseen_site = self.enclosing_sites[-1] if self.enclosing_sites else NONE
         has_new_node = self._graphs.other_threads.before_call(operands, unseen_site)

@@ -3,8 +3,10 @@
 The events hold frames, tensors and graphs, so a probe must not keep one.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from threading import get_ident
 from types import FrameType
 from typing import Any, Concatenate, NamedTuple, ParamSpec
@@ -52,6 +54,17 @@ class RunningBackward:
         return Moment(self.graph.time, self.location.site)
 
 
+class Glance(NamedTuple):
+    """A plain backward at rest, whose graph is exactly that of an earlier one."""
+
+    time: int
+    loss: Tensor
+    leaves: list[Tensor]
+    weights: list[int]
+    nodes: list[int]
+    """The ids of its operations."""
+
+
 class RunningStep(NamedTuple):
     """The update of one group of parameters by one of torch's optimizers."""
 
@@ -59,6 +72,7 @@ class RunningStep(NamedTuple):
     location: Location
     frame: FrameType
     parameters: Sequence[Tensor]
+    storages: list[int]
     weights: list[int]
     versions: list[int]
     """Those that the parameters had before."""
@@ -97,6 +111,14 @@ class Probe(RecorderPart):
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         """A backward has gone well. Only `autograd.grad` has `returned` gradients; others leave them on the leaves."""
 
+    def before_glance(self, glance: Glance) -> bool:
+        """Return whether this probe can do without `before_backward`. Only those that look at backwards are asked."""
+        return False
+
+    def after_glance(self, glance: Glance) -> bool:
+        """Return whether it can do without `after_backward` too. Both run in nearly every iteration, so keep them short."""
+        return True
+
     def after_failure(self, run: RunningBackward, error: BaseException) -> None:
         """A backward has raised."""
 
@@ -117,6 +139,15 @@ class Probes:
             for name, event in vars(Probe).items()
             if not name.startswith("_")
         }
+        with_backward = {
+            method.__self__
+            for event in (Probe.before_backward, Probe.after_backward)
+            for method in self._listeners[event]
+        }
+        self._listeners[Probe.before_glance] = [probe.before_glance for probe in probes if probe in with_backward]
+
+    def all_agree(self, question: Callable[[Probe, Glance], bool], glance: Glance) -> bool:
+        return all(map(operator.call, self._listeners[question], repeat(glance)))
 
     def tell(
         self, event: Callable[Concatenate[Probe, _Arguments], None], *args: _Arguments.args, **kwargs: _Arguments.kwargs

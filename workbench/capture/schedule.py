@@ -13,11 +13,13 @@ from workbench.capture.log import Log
 from workbench.trace.records import Rest
 from workbench.trace.tables import NEVER
 
-ALLOWANCE = 0.06
+ALLOWANCE = 0.08
 """The seconds that a budget starts with, and can save up. A short run does not use them up, and so never rests."""
 SHARE = 0.005
 """The share of a run's time that each budget gains."""
 _SECONDS_PER_CALL = 2e-5
+_CALLS_FOR_A_ROUND = 15
+"""What watching a round costs besides its calls."""
 _QUIET_ROUNDS = 4
 """How many rounds are watched after the last that had something new."""
 
@@ -36,13 +38,13 @@ class Budget:
 
     def is_open(self) -> bool:
         now = perf_counter()
-        self.gain(SHARE * (now - self._counted_until))
+        self._seconds = min(self._seconds + SHARE * (now - self._counted_until), ALLOWANCE)
         self._counted_until = now
         self._is_open = self._seconds > (0 if self._is_open else ALLOWANCE / 2)
         return self._is_open
 
     def gain(self, seconds: float) -> None:
-        self._seconds = min(self._seconds + seconds, ALLOWANCE)
+        self._seconds += seconds
 
     def spend(self, seconds: float) -> None:
         """Take time from the budget. Debts do not add up, since work that is done on an empty budget had to be done."""
@@ -66,6 +68,10 @@ class Schedule:
         self.on_wake: Callable[[], None] = lambda: None
         self._rounds_to_watch = 0
         self._wakings: Counter[Hashable] = Counter()
+
+    def can_afford_more(self) -> bool:
+        """Return whether this round is watched because there is time for it, and not only because it has to be."""
+        return self.never_rests or (not self.is_resting and self.budget.is_open())
 
     def keep_watching(self, rounds: int = 0) -> None:
         """Put off the next rest, because something is new or cannot be seen at rest."""
@@ -93,7 +99,7 @@ class Schedule:
     def end_round(self) -> bool:
         """Settle the cost of a round. Return whether the next can do without being watched."""
         if not self.is_resting:
-            self.budget.spend(self.calls * _SECONDS_PER_CALL)
+            self.budget.spend((self.calls + _CALLS_FOR_A_ROUND) * _SECONDS_PER_CALL)
             self._rounds_to_watch -= 1
         self.calls = 0
         if self.never_rests or self.budget.is_open():
@@ -103,10 +109,6 @@ class Schedule:
             self.keep_watching()
         return self._rounds_to_watch <= 0 and not self.wants_results
 
-    def begin_round(self, at_rest: bool) -> None:
-        if at_rest and not self.is_resting:
-            self.is_resting = True
-            self._log.notes.rests.append(Rest(self._log.now(), NEVER))
-        elif not at_rest:
-            self.wake()
-        self.has_watched_round = not at_rest
+    def rest(self) -> None:
+        self.is_resting = True
+        self._log.notes.rests.append(Rest(self._log.now(), NEVER))

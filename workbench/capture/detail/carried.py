@@ -23,8 +23,11 @@ class CarriedTensors(RecorderPart):
         self._carriers: dict[tuple[int, int, int], int] = {}
         """The number of each `Carrier`, by the sites that made and read it and its position among the operands."""
 
-    def log_reads(self, operands: list[Any], location: Location, frame: FrameType, time: int) -> None:
-        """Log those operands of a call that have outlived a backward. Of a long list, only the ends are logged."""
+    def log_reads(self, operands: list[Any], location: Location, frame: FrameType, time: int) -> bool:
+        """Log those operands of a call that have outlived a backward, and return whether any of them has a graph.
+
+        Of a long list, only the ends are logged.
+        """
         survivors = self._graphs.live_tensors.survivors
         carried = [(tensor, survivor) for tensor in operands if (survivor := survivors.get(id(tensor)))]
         del carried[_READS_FROM_EACH_END:-_READS_FROM_EACH_END]
@@ -36,6 +39,7 @@ class CarriedTensors(RecorderPart):
             carrier = self._carriers.get(key, NONE)
             row = _read_row(time, location.site, carrier, survivor.made, survivor.node, tensor._version)
             self._log.rows["reads"].frombytes(row)
+        return any(survivor.node for _, survivor in carried)
 
     def _add_carrier(self, tensor: Tensor, location: Location, frame: FrameType, time: int) -> int:
         """Log the names that the tensor has now, and return the number of that record."""

@@ -27,7 +27,7 @@ from workbench.capture.detail.detaches import Detaches
 from workbench.capture.detail.line_tracer import LineTracer
 from workbench.capture.detail.refusals import log_refusal
 from workbench.capture.detail.writes import PendingWrite, Writes, named_targets, updates_statistics
-from workbench.capture.hooks.tripwires import Tripwires
+from workbench.capture.hooks.tripwires import Need, Tripwires
 from workbench.capture.live.memory import may_be_shared
 from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.saves import tensors_in
@@ -273,10 +273,13 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
             return
         with compat.no_torch_function():
             exposed = list(filter(silent.is_exposed, shared))
-            if carried or exposed or has_array:
-                self._tripwires.follow(location, only_for_operands=not (carried or has_array))
+            if exposed or has_array:
+                self._tripwires.follow(location, Need.EVERYTHING if has_array else Need.SHARED_OPERANDS)
             if carried:
-                self._carried.log_reads(carried, location, frame, node_id(self._graphs.nodes.end() - nodes_made))
+                has_graph = self._carried.log_reads(
+                    carried, location, frame, node_id(self._graphs.nodes.end() - nodes_made)
+                )
+                self._tripwires.follow(location, Need.STATE if has_graph else Need.DETACHED_STATE)
             if has_array:
                 silent.after_call_on_shared([], nodes_made, location.site)
             elif exposed:
@@ -339,6 +342,7 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
             if kind is CallKind.DATA:
                 self._graphs.live_tensors.add_data_alias(result)
             if kind is not CallKind.TO_NUMBER:
+                self._tripwires.note_detach(location)
                 self._graphs.live_tensors.add_detached(result, args[0], self._log.now())
         elif kind is CallKind.SHARE_MEMORY:
             self._graphs.silent.note_shared(args[0], location.site)

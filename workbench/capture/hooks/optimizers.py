@@ -27,7 +27,7 @@ class Optimizers:
         self._tripwires = tripwires
         self._mode = tripwires.mode
         self._stepping: dict[int, tuple[FrameType, Optimizer]] = {}
-        """For each thread on which a patched `step` is running, its frame and optimizer. Inner frames tell nothing."""
+        """For each thread on which a patched `step` is running, its caller and optimizer. Inner frames tell nothing."""
         self._seen_callers: set[int] = set()
         self.patches = [Patch(module, name, self._around_update) for module, name in compat.optimizer_functions()]
         self.patches.append(Patch(Optimizer, "zero_grad", self._around_zero_grad))
@@ -49,7 +49,7 @@ class Optimizers:
             if args or kwargs or compat.has_step_hooks(optimizer) or not self._tripwires.is_recording_thread():
                 return original(optimizer, *args, **kwargs)
             removed = compat.remove_mode(self._mode)
-            self._stepping[get_ident()] = (sys._getframe(), optimizer)
+            self._stepping[get_ident()] = (sys._getframe(1), optimizer)
             try:
                 return original(optimizer)
             finally:

@@ -33,7 +33,7 @@ from workbench.capture.periodic import PeriodicTasks
 from workbench.capture.probe import Probe, Probes
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.stacks import Location
-from workbench.capture.sentinel.backward import Backwards
+from workbench.capture.sentinel.backward import Backwards, GlancedBackward
 from workbench.capture.sentinel.rounds import Rounds
 from workbench.capture.sentinel.steps import Steps
 from workbench.trace.records import Gap
@@ -112,9 +112,6 @@ class Patches(RecorderPart):
 
     def _around_backward(self, original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
-            is_watched = self._log.on_recorded_thread() or self._position.stacks.this_thread.started_at
-            if not is_watched and not compat.inside_backward():
-                self._guard.run(self._log.gap, Gap("thread"))
             return self._tripwires.call_with_mode(self._run_backward, original, _backward_caller(), args, kwargs)
 
         return backward
@@ -124,6 +121,17 @@ class Patches(RecorderPart):
         run = guard.run(self._backwards.begin, caller, args)
         if run is None:
             return original(*args, **kwargs)
+        if isinstance(run, GlancedBackward):
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                guard.run(self._backwards.end_glance, run, error)
+                raise
+            else:
+                guard.run(self._backwards.end_glance, run, None)
+                return result
+            finally:
+                del run
         try:
             guard.run(self._probes.tell, Probe.before_backward, run)
             result = original(*args, **kwargs)
@@ -233,9 +241,9 @@ def _keeping_interrupts(original: Function) -> Function:
 
 
 def _backward_caller() -> FrameType:
-    """Return the frame of our stand-in for `Tensor.backward` if there is one, since those within it tell nothing."""
+    """Return the frame that has called `Tensor.backward`, if that was the way, since those within it tell nothing."""
     try:
         frame = sys._getframe(4)
     except ValueError:
         return sys._getframe(1)
-    return frame if frame.f_globals is globals() else sys._getframe(1)
+    return frame.f_back if frame.f_globals is globals() and frame.f_back else sys._getframe(1)

@@ -13,6 +13,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from sys import _getframe
 from threading import get_ident
@@ -31,6 +32,15 @@ from workbench.capture.program.stacks import Location
 from workbench.capture.sentinel.rounds import Rounds
 
 
+class Need(Enum):
+    """Why a call is followed."""
+
+    EVERYTHING = auto()
+    SHARED_OPERANDS = auto()
+    STATE = auto()
+    DETACHED_STATE = auto()
+
+
 @dataclass(slots=True)
 class _WiredPlace:
     """A lookup in the source that passes a wire."""
@@ -39,8 +49,20 @@ class _WiredPlace:
     begins_turn: bool = False
     copying_call: Function | None = None
     """Is set if it is followed only for the sake of operands that NumPy shares. The call is then made through this."""
+    reads_state: bool = False
+    detaches: bool = False
+    usual_detaches: int = 0
+    """Is set if it is followed only for a hidden state, which so many calls have detached before each use."""
+    recent_detaches: int = 0
+    counted_at: tuple[int, int] = (0, 0)
+    """The numbers of the backwards and of the detaches when `recent_detaches` was last worked out."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_followed or self.begins_turn or self.detaches)
 
 
+_NOT_COUNTED = 1 << 62
 _OUT_OF_SIGHT = _WiredPlace()
 """Stands for the places whose calls the mode would not see anyway, such as those in our own code."""
 
@@ -56,6 +78,7 @@ class Tripwires(RecorderPart):
         self._known: dict[int, _WiredPlace] = {}
         self._places: dict[Hashable, dict[int, _WiredPlace]] = defaultdict(dict)
         """By where their expressions begin in the source, and by the offsets of their lookups."""
+        self._detaches = 0
         self._code_references: list[object] = []
         self._unwired_turn: int | None = None
         """The next sequence number as an iteration began with a call that has no wire. The next wire stands in for that."""
@@ -114,19 +137,34 @@ class Tripwires(RecorderPart):
         if nodes_made and shared and not silent.copy_operands(shared, nodes_made):
             silent.index(self._position.locate(_getframe(2)).site)
 
-    def follow(self, location: Location, only_for_operands: bool = False) -> None:
+    def follow(self, location: Location, need: Need = Need.EVERYTHING) -> None:
         """Have a location's call made under the mode at rest too, through the innermost call around it that has a wire."""
-        if self.wires.are_laid and not self._schedule.is_resting and self._log.on_recorded_thread():
-            if place := self._first_place(location.chain[::-1]):
-                is_own_call = place is self._first_place((location,))
-                may_only_copy = only_for_operands and is_own_call and (place.copying_call or not place.is_followed)
-                forward = location.forward if may_only_copy else None
-                place.copying_call = partial(self._call_copying_operands, forward) if forward else None
-                if not place.is_followed:
-                    place.is_followed = True
-                    self.wires.plain.clear()
-            else:
-                self._schedule.keep_watching()
+        if not self.wires.are_laid or self._schedule.is_resting or not self._log.on_recorded_thread():
+            return
+        place = self._first_place(location.chain[::-1])
+        if place is None:
+            self._schedule.keep_watching()
+            return
+        if not place.is_followed:
+            place.is_followed = True
+            self.wires.plain.clear()
+            if need is Need.SHARED_OPERANDS and location.forward:
+                place.copying_call = partial(self._call_copying_operands, location.forward)
+            place.usual_detaches = _NOT_COUNTED if need is Need.DETACHED_STATE else 0
+        elif need is Need.DETACHED_STATE:
+            place.usual_detaches = min(place.usual_detaches, place.recent_detaches or place.usual_detaches)
+        if need is not Need.SHARED_OPERANDS or place is not self._first_place((location,)):
+            place.copying_call = None
+        place.reads_state |= need in (Need.STATE, Need.DETACHED_STATE)
+        if need is not Need.DETACHED_STATE:
+            place.usual_detaches = 0
+
+    def note_detach(self, location: Location) -> None:
+        """Have the calls counted that a location makes to detach a tensor. One too few may have left a state its graph."""
+        place = self._first_place((location,))
+        if place and not place.detaches:
+            place.detaches = True
+            self.wires.plain.clear()
 
     def note_turn(self, location: Location, depth: int) -> None:
         """Have the recorder look, also at rest, at the location at which a loop of this depth has gone round."""
@@ -152,24 +190,37 @@ class Tripwires(RecorderPart):
         """Handle a lookup that is not a plain one. Return the function through which to make its call, if it needs one."""
         if not self._guard.active or get_ident() != self._log.thread:
             return None
-        place = self._known.get(key)
         try:
-            if place is None or not self._schedule.is_resting:
-                self._learn(_getframe(2), key)
-                return None
-            if place.begins_turn:
+            place = self._known.get(key) or self._meet(_getframe(2), key)
+            self._detaches += place.detaches
+            is_detached = place.usual_detaches and self._count_detaches(place) >= place.usual_detaches
+            if place.is_plain or self._unwired_turn is not None:
+                self._learn(place, key)
+            if place.begins_turn and self._schedule.is_resting:
                 self._look(_getframe(2), key)
-            elif not place.is_followed:
-                self.wires.plain[key] = None
+            if (
+                not place.is_followed
+                or is_detached
+                or not self._schedule.is_resting
+                or (compat.modes_are_on() and self.mode in compat.modes())
+            ):
+                return None
+            if place.copying_call and self._graphs.silent.bytes_to_trace <= 0:
+                return place.copying_call
+            if place.reads_state:
+                self._guard.run(self._graphs.live_tensors.catch_up)
+            return self.call_with_mode
         except Exception:
             self._guard.stop_after_own_error()
-        if not place or not place.is_followed or (compat.modes_are_on() and self.mode in compat.modes()):
             return None
-        return (
-            place.copying_call
-            if place.copying_call and self._graphs.silent.bytes_to_trace <= 0
-            else self.call_with_mode
-        )
+
+    def _count_detaches(self, place: _WiredPlace) -> int:
+        """Return how many detaches came between the place's first lookups in this round and in the one before."""
+        backwards, detaches = place.counted_at
+        if backwards != self._log.notes.backward_count:
+            place.recent_detaches = self._detaches - detaches
+            place.counted_at = (self._log.notes.backward_count, self._detaches)
+        return place.recent_detaches
 
     def _look(self, frame: FrameType, key: int) -> None:
         """Look where the program stands. A round that goes on without its backward is something new."""
@@ -179,14 +230,13 @@ class Tripwires(RecorderPart):
         if self._rounds.is_too_long() and not self._is_mode_off_on_purpose():
             self.wake(key)
 
-    def _learn(self, frame: FrameType, key: int) -> None:
-        place = self._known.get(key) or self._meet(frame, key)
+    def _learn(self, place: _WiredPlace, key: int) -> None:
         if self._unwired_turn is not None and place is not _OUT_OF_SIGHT:
             place.begins_turn = True
             if next_sequence_nr() > self._unwired_turn:  # at rest, those nodes would seem to be of the turn before
                 self._schedule.keep_watching()
             self._unwired_turn = None
-        if key in self._known and not place.is_followed and not place.begins_turn:
+        if key in self._known and place.is_plain:
             self.wires.plain[key] = None
 
     def _meet(self, frame: FrameType, key: int) -> _WiredPlace:

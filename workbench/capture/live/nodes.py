@@ -72,6 +72,15 @@ class _Stretch(NamedTuple):
     adopted_before: int
 
 
+class NodeStretch(NamedTuple):
+    """The entries of some nodes that were made in a row."""
+
+    sites: "array[int]"
+    operations: "array[int]"
+    read: bytes
+    are_freed: bytes
+
+
 @dataclass(slots=True)
 class Walk:
     """The nodes below some roots. Do not keep one: it holds the graph."""
@@ -250,6 +259,24 @@ class Nodes:
                 cell = self._older[node] + _FREED_COLUMN
                 if not rows[cell]:
                     rows[cell] = time
+
+    def is_untouched_from(self, first: int) -> bool:
+        """Return whether no walk has come since this position, and all nodes since are the recorded thread's."""
+        return len(self._read) <= first - self.base and not self._has_pins
+
+    def stretch_from(self, first: int) -> NodeStretch:
+        start = first - self.base
+        read = bytes(flags & _EDGES for flags in self._read[start:])
+        return NodeStretch(self.sites[start:], self.operations[start:], read, bytes(map(bool, self._freed[start:])))
+
+    def repeat(self, stretch: NodeStretch, first: int, time: int) -> None:
+        """Give the newest nodes the entries of earlier ones, as if they had been walked, and freed at this time."""
+        start = first - self.base
+        self._catch_up()
+        self.sites[start:] = stretch.sites
+        self.operations[start:] = stretch.operations
+        self._read[start:] = stretch.read
+        self._freed[start:] = array("q", map(time.__mul__, stretch.are_freed))
 
     def _mark_read(self, node: int, part: int) -> bool:
         """Note that a node's edges or its saves are in the log. Return whether they were not before."""

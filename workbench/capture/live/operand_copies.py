@@ -69,6 +69,9 @@ class OperandCopies:
         for copy in copies:
             self._nbytes += len(copy.content)
 
+    def changed_among(self, nodes: Iterable[int]) -> set[int]:
+        return {node for node in self.by_node.keys() & nodes if any(map(OperandCopy.has_changed, self.by_node[node]))}
+
     def forget(self, nodes: Iterable[int]) -> None:
         for node in self.by_node.keys() & nodes:
             del self.by_node[node]

@@ -92,9 +92,7 @@ class SilentWrites:
 
     def compare_copies(self, nodes: dict[Node, int], site: int) -> None:
         """Index those nodes of a backward whose operands are no longer as they were copied."""
-        by_node = self.copies.by_node
-        changed = {node for node in by_node.keys() & nodes.values() if any(map(OperandCopy.has_changed, by_node[node]))}
-        if changed:
+        if changed := self.copies.changed_among(nodes.values()):
             self._index_below([node for node, own_id in nodes.items() if own_id in changed], site)
 
     def index(self, site: int, operands: Iterable[Tensor] = ()) -> None:

@@ -64,6 +64,15 @@ class LiveTensors:
         """Add the tensors with a graph in a call's result."""
         self.recent += [weakref.ref(tensor) for tensor in tensors_in(value) if compat.node_of(tensor) is not None]
 
+    def add_unseen(self, tensors: list[Tensor], last_backward: int) -> None:
+        """Add tensors whose making was not seen. Those that were made before this time have outlived a backward."""
+        for tensor in tensors:
+            made = self._nodes.identify(compat.node_of(tensor))
+            if made < last_backward:
+                self._keep(tensor, made, self._nodes.site_of(made), made)
+            else:
+                self.recent.append(weakref.ref(tensor))
+
     def add_data_alias(self, alias: Tensor) -> None:
         self.data_aliases[id(alias)] = weakref.ref(alias, partial(self.data_aliases.pop, id(alias)))
 

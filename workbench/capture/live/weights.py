@@ -2,7 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,6 +87,18 @@ class Weights:
         self._register(weight, leaf)
         return weight
 
+    def add_all(self, leaves: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+        """Return the storages and the weights of some leaves. Those that are known already take no loop in Python."""
+        storages = list(map(compat.address_of, filter(compat.has_storage, leaves)))
+        if len(storages) == len(leaves):
+            weights: list[Any] = list(
+                map(self._index.get, zip(storages, map(Tensor.storage_offset, leaves), strict=True))
+            )
+            if None not in weights:
+                return storages, weights
+        storages = list(map(compat.storage_of, leaves))
+        return storages, list(map(self.add, leaves, storages))
+
     def _register(self, weight: int, tensor: Tensor) -> None:
         storage = compat.storage_of(tensor)
         self.storages.add(storage)
@@ -130,6 +143,15 @@ class Weights:
                 return False
         self.versions[weight] = after
         return True
+
+    def advance_all(self, weights: list[int], before: list[int], after: list[int], time: int) -> None:
+        """Follow a step, and log the writes before it that were not seen."""
+        versions = self.versions
+        for weight, old, new in zip(weights, before, after, strict=True):
+            if weight != NONE:
+                if versions[weight] != old:
+                    self.check_version(weight, old, NONE, time - 1)
+                versions[weight] = new
 
     def check_version(self, weight: int, version: int, site: int, time: int = 0) -> None:
         """Log the writes that were not seen, as in a compiled optimizer or on another thread."""

@@ -13,7 +13,7 @@ from workbench.capture.live.nodes import Walk
 from workbench.capture.live.regions import PendingSave
 from workbench.capture.live.saves import is_freed, saves_of
 from workbench.capture.log import Log
-from workbench.capture.probe import Probe, RunningBackward
+from workbench.capture.probe import Glance, Probe, RunningBackward
 from workbench.capture.program.scopes import Scopes
 from workbench.options import Options
 from workbench.trace.records import Conflict
@@ -75,8 +75,7 @@ class ConflictProbe(Probe):
         silent = self._graphs.silent
         if graph.walk.made_elsewhere and not run.retain_graph:  # afterwards there is no telling who freed these
             self._freed_before[graph.time] = _freed_elsewhere(graph.walk)
-        if silent.copies.by_node:
-            silent.compare_copies(graph.runs, run.location.site)
+        silent.compare_copies(graph.runs, run.location.site)
         if silent.watched and not silent.watched.keys().isdisjoint(graph.runs.values()):
             scopes = self._position.scopes(run.location, run.frame)
             self._silent_conflicts[graph.time] = self._silently_changed(graph, run.location.site, scopes)
@@ -87,6 +86,11 @@ class ConflictProbe(Probe):
             self._keep(conflicts, run.graph)
             if any(change.since != NONE for conflict in conflicts for change in conflict.changes):
                 self._graphs.silent.trace_again()  # that may find the exact line next time
+
+    def before_glance(self, glance: Glance) -> bool:
+        silent = self._graphs.silent
+        are_followed = silent.watched.keys() & glance.nodes or self._graphs.hidden.by_node
+        return not are_followed and not silent.copies.changed_among(glance.nodes)
 
     @compat.isolated
     def after_failure(self, run: RunningBackward, error: BaseException) -> None:

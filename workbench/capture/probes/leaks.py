@@ -12,7 +12,7 @@ from types import FrameType
 from torch import Tensor
 
 from workbench.capture.live.tensors import Bookmark
-from workbench.capture.probe import Probe, RunningBackward
+from workbench.capture.probe import Glance, Probe, RunningBackward
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.stacks import Location
 from workbench.options import Options
@@ -37,16 +37,27 @@ class LeakProbe(Probe):
         self._snapshot_at = LEAKING_ITERATIONS
         self._witness: weakref.ref[_Token] | None = None
         """One of the older tokens that were alive at the last snapshot for growth."""
+        self._survivors = 0
+        self._is_steady = False
+        """Whether the last backward left no more tensors alive than the one before it."""
         self._looked_at: set[tuple[int, int]] = set()
         self._last_backward = self._log.now()
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         self._last_backward = run.graph.time
+        survivors = len(self._graphs.live_tensors.survivors)
+        self._is_steady = survivors <= self._survivors
+        self._survivors = survivors
         token = _Token()
         number = self._log.notes.backward_count
         self._kept[number] = weakref.ref(token, partial(self._kept.pop, number))
         for node in self._graphs.live_tensors.roots(since=self._tagged):
             node.metadata[_KEY] = token
+
+    def before_glance(self, glance: Glance) -> bool:
+        """A glance does not count what it leaves alive. That is done every few rounds, and if it has grown, glances end."""
+        self._last_backward = glance.time
+        return self._is_steady and len(self._graphs.live_tensors.survivors) <= self._survivors
 
     def on_turn(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
         if loop.trains and len(self._kept) >= self._snapshot_at:
@@ -55,12 +66,12 @@ class LeakProbe(Probe):
             self._snapshot_at = 2 * len(tokens)
         elif loop.trains and self._witness is not None and self._witness() is None:
             self._witness = None
-        elif not self._is_round_number(loop, time):
+        elif loop.iteration not in _ROUND_NUMBERS or not self._is_worth_a_look(loop, time):
             return
         self._graphs.snapshot(self._position.scopes(location, frame))
 
-    def _is_round_number(self, loop: LiveLoop, time: int) -> bool:
-        if loop.iteration not in _ROUND_NUMBERS or (loop.id, loop.iteration) in self._looked_at:
+    def _is_worth_a_look(self, loop: LiveLoop, time: int) -> bool:
+        if (loop.id, loop.iteration) in self._looked_at:
             return False
         self._looked_at.add((loop.id, loop.iteration))
         is_small = nodes_before(time) - nodes_before(self._last_backward) < _MAX_SNAPSHOT_NODES

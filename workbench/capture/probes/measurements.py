@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from workbench.capture import compat
 from workbench.capture.live.memory import can_read_values
 from workbench.capture.parts import Parts
-from workbench.capture.probe import Probe, RunningBackward, RunningStep, TorchCall
+from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep, TorchCall
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.names import local_values
 from workbench.capture.program.stacks import Location, live_frames
@@ -65,6 +65,9 @@ class MeasurementProbe(Probe):
                 self._measure(tensor, NONE, weight, run.graph.time)
             if not returned and not self._is_scaled:
                 self._measure_gradient(compat.gradient_of(tensor), weight, run.graph.time)
+
+    def before_glance(self, glance: Glance) -> bool:
+        return not self._expressions and not self._values
 
     def before_step(self, step: RunningStep) -> None:
         self._sample(step.location, step.frame)

@@ -6,13 +6,13 @@ value is read. Usually all that memory is gone by the next backward, and then no
 
 import weakref
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import NamedTuple, TypeGuard
 
 from torch import Tensor, UntypedStorage
 
 from workbench.capture import compat
-from workbench.capture.probe import Probe, RunningBackward, RunningStep
+from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep
 from workbench.options import Options
 from workbench.trace.records import Moment, Reuse
 from workbench.trace.tables import NONE
@@ -73,7 +73,7 @@ class UsedGradientsProbe(Probe):
                 self._judge(used, weight, step.moment)
         weights = step.weights
         gradients = list(map(_GRADIENT, step.parameters))
-        if set(map(type, gradients)) != {Tensor} or not all(map(compat.has_storage, gradients)):
+        if set(map(type, gradients)) != {Tensor} or not compat.have_memory(gradients):
             weights = [weight for weight, each in zip(weights, gradients, strict=True) if _has_own_memory(each)]
             gradients = list(filter(_has_own_memory, gradients))
         memories = list(map(weakref.ref, map(Tensor.untyped_storage, gradients)))
@@ -114,10 +114,14 @@ class UsedGradientsProbe(Probe):
                 weight: weakref.ref(each.untyped_storage()) for weight, each in by_hand if _has_own_memory(each)
             }
 
+    def before_glance(self, glance: Glance) -> bool:
+        self._apply_writes()
+        return not self._used and self._stepped.issuperset(glance.weights)
+
     def _apply_writes(self) -> None:
         """Follow the stepped gradients that still exist one by one, and forget those that the program has written to."""
         last, self._last_step = self._last_step, None
-        if last and any(memory() is not None for memory in last.memories):
+        if last and set(map(type, map(call, last.memories))) != {type(None)}:
             used = zip(last.weights, last.memories, last.versions, strict=True)
             self._used |= {
                 weight: _Used(memory, last.step, version) for weight, memory, version in used if weight != NONE

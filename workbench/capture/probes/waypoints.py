@@ -19,7 +19,7 @@ from workbench.capture import compat
 from workbench.capture.live.saved_now import SavedNow
 from workbench.capture.live.summaries import reading_of
 from workbench.capture.parts import Parts, RecorderPart
-from workbench.capture.probe import Probe, RunningBackward, RunningStep
+from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep
 from workbench.capture.probes.measurements import MeasurementProbe
 from workbench.capture.program.libraries import library_lines
 from workbench.capture.program.loops import LiveLoop
@@ -138,6 +138,10 @@ class WaypointProbe(Probe):
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         self._reach(Phase.BACKWARD)
+
+    def before_glance(self, glance: Glance) -> bool:
+        """A glance finds nothing, so it is enough for a listener that would not stop before a backward."""
+        return not self._listener.wants(Phase.FORWARD)
 
     def after_step(self, step: RunningStep) -> None:
         self._reach(Phase.STEP)

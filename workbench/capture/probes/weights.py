@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from workbench.capture.probe import Probe, RunningBackward
+from workbench.capture.probe import Glance, Probe, RunningBackward
 from workbench.capture.program.scopes import Scopes
 from workbench.options import Options
 from workbench.trace.tables import NONE
@@ -47,6 +47,14 @@ class WeightsProbe(Probe):
                 if not returned:
                     record.last_gradient = time
                     record.first_gradient = record.first_gradient or time
+
+    def before_glance(self, glance: Glance) -> bool:
+        return True
+
+    def after_glance(self, glance: Glance) -> bool:
+        for record in map(self._log.notes.weights.__getitem__, glance.weights):
+            record.last_gradient = glance.time
+        return True
 
     def finish(self, variables: Mapping[str, Any]) -> None:
         scopes = Scopes([self._position.namespace, variables])

@@ -2,7 +2,9 @@
 
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.live.backward_graph import nodes_of_outputs, walk_backward
@@ -11,13 +13,22 @@ from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.saves import RunningGraph, running_graphs, tensors_in
 from workbench.capture.log import row_packer
 from workbench.capture.parts import Parts, RecorderPart
-from workbench.capture.probe import Probe, Probes, RunningBackward
-from workbench.capture.schedule import Budget
+from workbench.capture.probe import Glance, Probe, Probes, RunningBackward
+from workbench.capture.program.stacks import Location
+from workbench.capture.sentinel.glances import Glances
 from workbench.capture.sentinel.rounds import Rounds
 from workbench.trace.tables import FIRST_TIME, NEVER
 
-_SECONDS_PER_SAVING_NODE = 2e-5
 _backward_row = row_packer("backwards")
+
+
+class GlancedBackward(NamedTuple):
+    glance: Glance
+    location: Location
+    frame: FrameType
+    args: tuple[Any, ...]
+    calls: int
+    """How many calls had been watched as it began. A hook adds to them."""
 
 
 class Backwards(RecorderPart):
@@ -26,27 +37,65 @@ class Backwards(RecorderPart):
         self._probes = probes
         self._rounds = rounds
         self._running: list[RunningBackward] = []
-        self._budget_for_saves = Budget()
-        """Only the explorer needs the saved tensors of a healthy graph."""
+        self._glances = Glances(parts, probes)
+        self._marks: tuple[int, int, int] | None = None
+        """If the running backward may serve for glances: the lengths of two tables and the watched calls, as it began."""
 
-    def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward:
-        """Walk the graph that a backward is about to run. `args` are those of the engine."""
+    def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward | GlancedBackward:
+        """Look at the graph that a backward is about to run. `args` are those of the engine."""
+        outputs, gradients, _, create_graph = args[:4]
+        if (
+            self._schedule.is_resting
+            and _is_plain(args)
+            and self._log.on_recorded_thread()
+            and not compat.inside_backward()
+        ):
+            location = self._position.locate(frame)
+            if glance := self._glances.begin(outputs[0], location.site, self._rounds.first):
+                return GlancedBackward(glance, location, frame, args, self._schedule.calls)
+        else:
+            operands = nodes_of_outputs(outputs) + nodes_of(tensors_in(gradients) if create_graph else [])
+            location = self._position.locate(frame, operands)
+        return self._walk(location, frame, args, self._log.now())
+
+    def end_glance(self, glanced: GlancedBackward, error: BaseException | None) -> None:
+        """Log a backward that was only glanced at, or else take the full look after all."""
+        glance, location, frame, args, calls = glanced
+        schedule = self._schedule
+        if error is None and schedule.calls == calls and self._probes.all_agree(Probe.after_glance, glance):
+            self._glances.log(glance, self._rounds.first)
+            self._graphs.silent.forget(glance.nodes)
+            reached = len(glance.nodes) + len(glance.leaves)
+            self._log_row(glance.time, location.site, glance.nodes[0], min(glance.nodes), reached, False, False, False)
+            self._rounds.begin_next()
+            return
+        run = self._walk(location, frame, args, glance.time)
+        try:
+            self.end(run, None, error)
+        finally:
+            self.release(run)
+
+    def _walk(self, location: Location, frame: FrameType, args: tuple[Any, ...], time: int) -> RunningBackward:
         outputs, gradients, retain_graph, create_graph, inputs = args[:5]
         roots = nodes_of_outputs(outputs)
         operands = roots + nodes_of(tensors_in(gradients)) if create_graph else roots
-        location = self._position.locate(frame, operands)
         self._position.loops.note_training(location)
         self._graphs.live_tensors.catch_up()
-        with_saves = retain_graph or self._schedule.never_rests or self._budget_for_saves.is_open()
-        graph = walk_backward(self._graphs.nodes, self._log.now(), roots, inputs, with_saves)
+        is_repeatable = _is_plain(args) and self._graphs.nodes.is_untouched_from(self._rounds.first)
+        marks = (len(self._log.rows["edges"]), len(self._log.rows["module_calls"]), self._schedule.calls)
+        with_saves = (
+            retain_graph or self._schedule.can_afford_more()
+        )  # only the explorer needs those of a healthy graph
+        graph = walk_backward(self._graphs.nodes, time, roots, inputs, with_saves)
         if with_saves:
-            self._budget_for_saves.spend(min(len(graph.runs), SAVES_PER_WALK) * _SECONDS_PER_SAVING_NODE)
+            self._schedule.calls += min(len(graph.runs), SAVES_PER_WALK)  # reading one costs about as much as a call
         leaves = [leaf for leaf in graph.walk.held_leaves if graph.targets is None or leaf.accumulator in graph.targets]
         outer = self._outer_backward() if compat.inside_backward() else None
         flags = (bool(retain_graph), bool(create_graph))
         run = RunningBackward(location, frame, roots, *flags, graph, leaves, outer, outputs, inputs)
-        if self._ends_a_round(run):
+        if self._ends_a_round():
             self._rounds.look_at(graph, location.site)
+            self._marks = marks if is_repeatable and self._schedule.is_resting else None
         if outer:
             run.thread = outer.thread
         else:
@@ -63,8 +112,8 @@ class Backwards(RecorderPart):
         candidates = [run for run in running if run.thread == get_ident()] or running
         return candidates[-1] if candidates else None
 
-    def _ends_a_round(self, run: RunningBackward) -> bool:
-        return run.outer is None and self._log.on_recorded_thread()
+    def _ends_a_round(self) -> bool:
+        return not compat.inside_backward() and self._log.on_recorded_thread()
 
     def end(self, run: RunningBackward, result: object, error: BaseException | None) -> None:
         """Log a backward that has returned or raised."""
@@ -85,10 +134,18 @@ class Backwards(RecorderPart):
             run.outer.leaves += [leaf for leaf in run.leaves if compat.gradient_of(leaf.tensor) is not None]
         else:
             graphs.live_tensors.note_backward()
-        self._log_row(run, has_failed=error is not None)
+        ids = run.graph.runs.values()
+        root = run.graph.walk.ids[run.roots[0]] if run.roots else 0
+        oldest = min(filter(FIRST_TIME.__le__, ids), default=NEVER)  # of those that were seen being made
+        flags = (run.retain_graph, run.create_graph, error is not None)
+        self._log_row(run.graph.time, run.location.site, root, oldest, len(ids), *flags)
         if error is None:
             self._probes.tell(Probe.after_backward, run, returned)
-        if self._ends_a_round(run):
+        if self._ends_a_round():
+            if (
+                self._marks and error is None and run.roots and self._marks[-1] == self._schedule.calls
+            ):  # it ran no hooks
+                self._glances.remember(run, self._rounds.first, *self._marks[:2])
             self._rounds.begin_next()
 
     def _adopt_derivatives(self, run: RunningBackward, returned: list[Any], made_nodes_here: bool) -> None:
@@ -110,16 +167,9 @@ class Backwards(RecorderPart):
         if graphs.hidden.by_node:
             graphs.hidden.forget(graphs.hidden.by_node.keys() & nodes)
 
-    def _log_row(self, run: RunningBackward, has_failed: bool) -> None:
-        notes = self._log.notes
-        graph = run.graph
-        seen_being_made = filter(FIRST_TIME.__le__, graph.runs.values())
-        oldest = min(seen_being_made, default=NEVER)
-        root = graph.walk.ids[run.roots[0]] if run.roots else 0
-        flags = (run.retain_graph, run.create_graph, has_failed)
-        row = _backward_row(graph.time, notes.backward_count, run.location.site, root, oldest, len(graph.runs), *flags)
-        self._log.rows["backwards"].frombytes(row)
-        notes.backward_count += 1
+    def _log_row(self, time: int, *columns: int) -> None:
+        self._log.rows["backwards"].frombytes(_backward_row(time, self._log.notes.backward_count, *columns))
+        self._log.notes.backward_count += 1
 
     def release(self, run: RunningBackward) -> None:
         """Let go of a backward's graph, even if the recording has ended meanwhile."""
@@ -130,3 +180,9 @@ class Backwards(RecorderPart):
             self._graphs.other_threads.backward_roots = []
         while run.clean_ups:
             run.clean_ups.pop()()
+
+
+def _is_plain(args: tuple[Any, ...]) -> bool:
+    """Return whether the engine's arguments are those of `loss.backward()`."""
+    outputs, _, retain_graph, create_graph, inputs = args[:5]
+    return not (retain_graph or create_graph or inputs) and len(outputs) == 1 and type(outputs[0]) is Tensor

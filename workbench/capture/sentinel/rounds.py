@@ -6,7 +6,6 @@ are given the sites of the remembered round. Any other graph wakes the recorder,
 remembered ones. A card says so when it shows a line that was found in this way.
 """
 
-import weakref
 from array import array
 from collections.abc import Callable
 from time import perf_counter
@@ -45,7 +44,7 @@ class Rounds(RecorderPart):
         """By their signatures. One that has several rounds does not tell its lines, and is always watched."""
         self._remembered_nodes = 0
         self._longest = 0
-        self._first = self._graphs.nodes.end()
+        self.first = self._graphs.nodes.end()
         """The position of the running round's first node."""
         self._first_module_call = 0
         self._has_sites = False
@@ -57,7 +56,7 @@ class Rounds(RecorderPart):
     def look_at(self, graph: BackwardGraph, site: int) -> None:
         """Compare the graph that ends this round with those of earlier rounds."""
         schedule = self._schedule
-        is_whole = schedule.has_watched_round and self._first >= self._graphs.nodes.base
+        is_whole = schedule.has_watched_round and self.first >= self._graphs.nodes.base
         if schedule.is_resting:
             signature = self._signature(graph, site)
             known = self._known.get(signature, ())
@@ -71,32 +70,35 @@ class Rounds(RecorderPart):
     def begin_next(self) -> None:
         """End a round, and begin the next one either watched or at rest."""
         schedule = self._schedule
-        can_rest = schedule.end_round() and not self._guard.watched_threads
-        if can_rest and not schedule.is_resting:
-            can_rest = self.prepare_rest()
-            self._young_tensors = YoungTensors()
-        schedule.begin_round(at_rest=can_rest)
-        if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
-            self._periodic_tasks.run()
-        self._first = self._graphs.nodes.end()
-        self._first_module_call = len(self._log.rows["module_calls"])
+        self.first = self._graphs.nodes.end()
         self._has_sites = False
+        can_rest = schedule.end_round() and not self._guard.watched_threads
+        if not can_rest:
+            schedule.wake()
+        elif not schedule.is_resting and self.prepare_rest():
+            schedule.rest()
+            self._young_tensors = YoungTensors()
+        schedule.has_watched_round = not schedule.is_resting
+        if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
+            self._find_new_tensors()
+            self._periodic_tasks.run()
+        self._first_module_call = len(self._log.rows["module_calls"])
 
     def is_too_long(self) -> bool:
         """Return whether the running round has made more nodes than any that is remembered."""
-        return self._graphs.nodes.end() - self._first > self._longest
+        return self._graphs.nodes.end() - self.first > self._longest
 
     def _signature(self, graph: BackwardGraph, site: int) -> int:
-        start = node_id(self._first)
+        start = node_id(self.first)
         ids = graph.walk.ids
         positions = [node - start for node in ids.values() if node >= start]
         parameters = [leaf.weight for leaf in graph.walk.held_leaves if type(leaf.tensor) is not Tensor]
-        return hash((site, self._graphs.nodes.end() - self._first, *map(type, ids), *positions, *parameters))
+        return hash((site, self._graphs.nodes.end() - self.first, *map(type, ids), *positions, *parameters))
 
     def _remember(self, signature: int) -> bool:
         """Remember the running round. Return whether its signature was known already, with these sites and no others."""
         nodes = self._graphs.nodes
-        sites = nodes.sites[self._first - nodes.base :]
+        sites = nodes.sites[self.first - nodes.base :]
         known = self._known.setdefault(signature, [])
         if any(each.sites == sites for each in known):
             return len(known) == 1
@@ -105,32 +107,31 @@ class Rounds(RecorderPart):
             self._known.clear()
             self._remembered_nodes = 0
         calls = np.frombuffer(self._log.rows["module_calls"][self._first_module_call :], DTYPES["module_calls"])
-        calls["time"] -= node_id(self._first)
-        known.append(_Round(sites, nodes.operations[self._first - nodes.base :], calls))
+        calls["time"] -= node_id(self.first)
+        known.append(_Round(sites, nodes.operations[self.first - nodes.base :], calls))
         self._longest = max(self._longest, len(sites))
         return False
 
     def _take_sites(self, known: _Round, sites: "array[int]") -> None:
         """Give the first nodes of the running round these sites, with the calls of modules that a remembered one made."""
         nodes = self._graphs.nodes
-        start = self._first - nodes.base
+        start = self.first - nodes.base
         nodes.sites[start : start + len(sites)] = sites
         calls = known.module_calls.copy()
-        calls["time"] += node_id(self._first)
+        calls["time"] += node_id(self.first)
         if len(sites) < len(known.sites):
-            calls = calls[calls["time"] < node_id(self._first + len(sites))]
+            calls = calls[calls["time"] < node_id(self.first + len(sites))]
         self._log.rows["module_calls"].frombytes(calls.tobytes())
         self._has_sites = True
 
     def _recall_beginning(self) -> None:
         """Give sites to the nodes that this round made at rest, where the remembered rounds that fit best all agree."""
-        self._position.assign_unseen_nodes()
         self._find_new_tensors(is_waking=True)
-        if self._has_sites:
-            return
         nodes = self._graphs.nodes
+        if self._has_sites or nodes.end() == self.first:
+            return
         nodes.walk(self._graphs.live_tensors.roots(), revisit=False, with_saves=False)  # this notes their operations
-        start = self._first - nodes.base
+        start = self.first - nodes.base
         operations = np.array(nodes.operations[start:])
         candidates = [(_agreement(operations, each), each) for known in self._known.values() for each in known]
         length = max(length for length, _ in candidates)
@@ -144,7 +145,8 @@ class Rounds(RecorderPart):
         """Add the tensors with a graph that were made at rest, and that no call has shown us, to the live ones."""
         if (self._schedule.is_resting or is_waking) and self._log.on_recorded_thread():
             began = perf_counter()
-            self._graphs.live_tensors.recent += map(weakref.ref, self._young_tensors.with_new_graphs())
+            self._position.assign_unseen_nodes()
+            self._graphs.live_tensors.add_unseen(self._young_tensors.with_new_graphs(), node_id(self.first))
             seconds = perf_counter() - began
             if seconds > _SECONDS_OF_A_DEAR_SEARCH:  # a program that often needs one is watched at less cost
                 self._schedule.budget.gain(seconds)

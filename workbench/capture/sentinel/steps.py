@@ -1,20 +1,22 @@
 """Logs an optimizer's step as one event, without a look at the many calls that it makes."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
+from operator import attrgetter, eq
 from types import FrameType
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from workbench.capture.compat import storage_of
 from workbench.capture.log import row_packer
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Probe, Probes, RunningStep
 from workbench.trace.records import Change, Moment
-from workbench.trace.tables import NONE, Wrote
+from workbench.trace.tables import Wrote
 
-_STEP = int(Wrote.STEP)  # arithmetic on flags is slow
-_UNVERSIONED_STEP = int(Wrote.STEP | Wrote.UNVERSIONED)
+_FLAGS = (int(Wrote.STEP), int(Wrote.STEP | Wrote.UNVERSIONED))
+_VERSION = attrgetter("_version")
 _write_row = row_packer("writes")
 
 
@@ -29,9 +31,8 @@ class Steps(RecorderPart):
         moment = Moment(self._log.now(), location.site)
         if isinstance(optimizer, Optimizer):
             self._graphs.optimizers.note_step(optimizer, moment, found_gradients=bool(parameters))
-        add_weight = self._graphs.weights.add
-        weights = [add_weight(tensor, storage_of(tensor)) for tensor in parameters]
-        step = RunningStep(moment, location, frame, parameters, weights, [tensor._version for tensor in parameters])
+        storages, weights = self._graphs.weights.add_all(parameters)
+        step = RunningStep(moment, location, frame, parameters, storages, weights, list(map(_VERSION, parameters)))
         self._probes.tell(Probe.before_step, step)
         return step
 
@@ -51,21 +52,13 @@ class Steps(RecorderPart):
     def _log_writes(self, step: RunningStep, name: str) -> bool:
         """Log one write for each parameter. Return whether all their versions moved, which a fused step omits."""
         time = step.moment.time
-        site = step.moment.site
-        call = self._log.word(name)
-        versions = self._graphs.weights.versions
-        add_row = self._log.rows["writes"].frombytes
-        moved_every_version = True
-        for tensor, weight, before in zip(step.parameters, step.weights, step.versions, strict=True):
-            after = tensor._version
-            if weight != NONE:
-                if versions[weight] != before:
-                    self._graphs.weights.check_version(weight, before, NONE, time - 1)
-                versions[weight] = after
-            flags = _STEP
-            if after == before:
-                flags = _UNVERSIONED_STEP
-                moved_every_version = False
-            add_row(_write_row(time, time, 1, site, call, storage_of(tensor), weight, before, after, flags, 0))
-        self._log.notes.write_count += len(step.parameters)
-        return moved_every_version
+        after = list(map(_VERSION, step.parameters))
+        self._graphs.weights.advance_all(step.weights, step.versions, after, time)
+        are_unmoved = list(map(eq, step.versions, after))
+        row = partial(_write_row, time, time, 1, step.moment.site, self._log.word(name))
+        flags = map(_FLAGS.__getitem__, are_unmoved)
+        self._log.rows["writes"].frombytes(
+            b"".join(map(row, step.storages, step.weights, step.versions, after, flags, repeat(0)))
+        )
+        self._log.notes.write_count += len(after)
+        return not any(are_unmoved)

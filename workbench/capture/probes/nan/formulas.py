@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,9 @@ from workbench.capture.live.memory import can_read_values
 from workbench.capture.live.saves import saves_of
 
 _FLOAT = torch.float32
-_SUM = Tensor.sum
-_DETACH = Tensor.detach
-_ITEM = Tensor.item
-"""Looking these up on a tensor would pass a wire."""
+_FORM = attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
+_WITH_GRAPH = (_FLOAT, True, False, True)
+_USUAL_FORMS = {_WITH_GRAPH, (_FLOAT, True, False, False), (torch.float64, True, False, False)}
 _HUGE = 1e25
 """A scaled gradient of this size may overflow even in float32."""
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -65,10 +65,20 @@ def all_known_finite(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
+def are_plainly_finite(tensors: Sequence[Any]) -> bool:
+    """Return True for finite tensors of the usual sort on the CPU. This takes no loop in Python. False decides nothing."""
+    if set(map(type, tensors)) != {Tensor} or compat.has_dispatch_modes():
+        return False
+    forms = set(map(_FORM, tensors))
+    if not forms <= _USUAL_FORMS or not compat.have_memory(tensors):
+        return False
+    values = map(Tensor.detach, tensors) if _WITH_GRAPH in forms else tensors
+    return math.isfinite(sum(map(Tensor.item, map(Tensor.sum, values))))
+
+
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
     """Return the positions of the gradients with a NaN or infinity. If there are none, this synchronises once."""
-    total = compat.isolated(_total)(gradients) if compat.has_dispatch_modes() else _total(gradients)
-    if math.isfinite(total):
+    if not gradients or are_plainly_finite(gradients) or math.isfinite(_total(gradients)):
         return []
     return _non_finite_among(gradients)  # finite values can add up to infinity, so there may be none
 
@@ -78,15 +88,13 @@ def _non_finite_among(gradients: Sequence[Tensor | None]) -> list[int]:
     return [position for position, gradient in enumerate(gradients) if _is_non_finite(gradient)]
 
 
+@compat.isolated
 def _total(gradients: Sequence[Tensor | None]) -> float:
     """Return the sum of all the values that can be read."""
     total = 0.0
     on_devices = []
     for gradient in gradients:
-        is_usual = type(gradient) is Tensor and gradient.dtype is _FLOAT and gradient.is_cpu
-        if gradient is not None and is_usual and compat.is_one_readable_piece(gradient):
-            total += _ITEM(_SUM(_DETACH(gradient) if gradient.requires_grad else gradient))
-        elif (values := readable_values(gradient)) is not None:
+        if (values := readable_values(gradient)) is not None:
             part = values.detach().sum(dtype=_FLOAT if values.element_size() < 4 else None)
             if part.is_cpu:
                 total += part.item()

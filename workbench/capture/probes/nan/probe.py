@@ -7,6 +7,7 @@ in the backward after a bad one, and from a line that runs for the first time in
 from array import array
 from collections import deque
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,14 +16,15 @@ from workbench.capture import compat, schedule
 from workbench.capture.live.nodes import Leaf
 from workbench.capture.live.saves import tensors_in
 from workbench.capture.parts import Parts
-from workbench.capture.probe import Probe, RunningBackward, TorchCall
+from workbench.capture.probe import Glance, Probe, RunningBackward, TorchCall
 from workbench.capture.probes.nan.finite_check import FiniteCheck
-from workbench.capture.probes.nan.formulas import NanHooks, all_known_finite, non_finite
+from workbench.capture.probes.nan.formulas import NanHooks, all_known_finite, are_plainly_finite, non_finite
 from workbench.capture.probes.nan.values import NonFiniteValues, first_saved
 from workbench.options import Options
 from workbench.trace.records import Gap, Moment, NonFinite, NonFiniteValue
 from workbench.trace.tables import NONE
 
+_GRADIENT = attrgetter("grad")
 _MAX_UNREAD_CHECKS = 256
 """Far more backwards than a GPU can have in its queue."""
 _HOPELESS_SCALE = 2**-8
@@ -172,11 +174,21 @@ class NanProbe(Probe):
             record.node, record.produced, record.inputs, record.forward_was_finite = culprit
         self._log_non_finite(record, check)
 
+    def before_glance(self, glance: Glance) -> bool:
+        self._doubts_loss = False
+        self._loss_origin = None
+        if self._unread or self._already_bad or compat.uses_gpu() or not _can_read_values():
+            return False
+        return self._is_done or self._is_scaled or are_plainly_finite([glance.loss])
+
+    def after_glance(self, glance: Glance) -> bool:
+        return self._is_done or are_plainly_finite(list(map(_GRADIENT, glance.leaves)))
+
     def _is_plainly_finite(self, run: RunningBackward, returned: list[Tensor]) -> bool:
         """Return True in the usual case on the CPU, which needs no record of the question. False decides nothing."""
         if self._unread or self._already_bad or self._loss_origin or compat.uses_gpu() or compat.sharded_parameters():
             return False
-        return not non_finite(returned or [compat.gradient_of(leaf.tensor) for leaf in run.leaves])
+        return are_plainly_finite(returned or [compat.gradient_of(leaf.tensor) for leaf in run.leaves])
 
     def _may_be_overflow(self, hooks: NanHooks | None, accumulators: list[compat.Node]) -> bool:
         """Return whether a scaler may yet cure these bad gradients by lowering its scale."""
