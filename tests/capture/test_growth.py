@@ -219,7 +219,7 @@ def test_text_that_is_compiled_anew_is_described_once():
         for _ in range(size):
             exec("for _ in range(12): w.sum().backward()")
     """
-    few, many = (notes_of(recorded(source, namespace(size=size))) for size in (2, 20))
+    few, many = (notes_of(recorded(source, namespace(size=size), all=True)) for size in (2, 20))
     assert (len(many.sites), len(many.loops)) == (len(few.sites), len(few.loops))
 
 

@@ -4,7 +4,7 @@ from workbench.capture import compat, thinning
 from workbench.capture.live.tensors import Bookmark
 from workbench.capture.parts import Parts, RecorderPart
 
-_NODES_BETWEEN_WALKS = 8_192
+_NODES_BETWEEN_WALKS = 8_000
 
 
 class PeriodicTasks(RecorderPart):
@@ -21,7 +21,10 @@ class PeriodicTasks(RecorderPart):
         self._graphs.live_tensors.drop_dead()
         size = self._log.nbytes() + self._graphs.nodes.nbytes()
         with compat.no_torch_function():
-            if self._graphs.nodes.end() - self._nodes_at_last_walk > _NODES_BETWEEN_WALKS:
+            if (
+                self._graphs.nodes.end() - self._nodes_at_last_walk > _NODES_BETWEEN_WALKS
+                and not self._schedule.is_resting
+            ):
                 self._walk_new_graphs(size)
             if size > self._thin_at and not self._position.enclosing_sites:
                 thinning.thin(self._log, self._graphs, ongoing=True)

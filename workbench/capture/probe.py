@@ -130,21 +130,21 @@ class Probe(RecorderPart):
         """The trace is about to be taken. These are the variables that the program has left."""
 
 
+_EVENTS = [event for name, event in vars(Probe).items() if not name.startswith("_")]
+
+
 class Probes:
     """Tells each event to the probes that have a method for it, in their order."""
 
-    def __init__(self, probes: Sequence[Probe]) -> None:
-        self._listeners = {
-            event: [getattr(probe, name) for probe in probes if getattr(type(probe), name) is not event]
-            for name, event in vars(Probe).items()
-            if not name.startswith("_")
-        }
-        with_backward = {
-            method.__self__
-            for event in (Probe.before_backward, Probe.after_backward)
-            for method in self._listeners[event]
-        }
-        self._listeners[Probe.before_glance] = [probe.before_glance for probe in probes if probe in with_backward]
+    def __init__(self) -> None:
+        self._listeners: dict[object, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
+
+    def add(self, probe: Probe) -> None:
+        events = [event for event in _EVENTS if getattr(type(probe), event.__name__) is not event]
+        if Probe.before_backward in events or Probe.after_backward in events:
+            events.append(Probe.before_glance)
+        for event in dict.fromkeys(events):
+            self._listeners[event].append(getattr(probe, event.__name__))
 
     def all_agree(self, question: Callable[[Probe, Glance], bool], glance: Glance) -> bool:
         return all(map(operator.call, self._listeners[question], repeat(glance)))

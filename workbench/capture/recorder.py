@@ -55,7 +55,8 @@ class Recorder:
     def __init__(self) -> None:
         self._parts = Parts.new()
         self._recordings = 0
-        self._probes = Probes([])
+        self._probes = Probes()
+        self._measurements = MeasurementProbe(self._parts)
         self._patches: Patches | None = None
 
     @property
@@ -91,6 +92,8 @@ class Recorder:
 
     def _apply(self, options: Options) -> None:
         self._parts.schedule.never_rests |= options.all
+        if (options.watch or options.values) and not self._measurements.is_in_use:
+            self._probes.add(self._measurements)
         self._parts.guard.run(self._probes.tell, Probe.begin, options)
 
     def weight_of(self, leaf: torch.Tensor) -> int:
@@ -112,14 +115,17 @@ class Recorder:
             thinning.thin(parts.log, parts.graphs, ongoing=False)
             for named in Scopes([namespace]).names.tensors:
                 parts.graphs.live_tensors.add_leftover(named.tensor)
-        measurements = MeasurementProbe(parts)
-        waypoints = [] if listener is None else [WaypointProbe(parts, measurements, listener)]
-        self._probes = Probes([*(kind(parts) for kind in PROBES), measurements, *waypoints])
+        self._probes = Probes()
+        self._measurements = MeasurementProbe(parts)
+        for kind in PROBES:
+            self._probes.add(kind(parts))
         self._patches = Patches(parts, self._probes)
         Recorder.running = self
         parts.guard.active = True
         try:
             self._apply(options)
+            if listener is not None:
+                self._probes.add(WaypointProbe(parts, self._measurements, listener))
             self._patches.install()
         except BaseException:
             self.uninstall()

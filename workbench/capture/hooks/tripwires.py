@@ -208,7 +208,7 @@ class Tripwires(RecorderPart):
             if place.copying_call and self._graphs.silent.bytes_to_trace <= 0:
                 return place.copying_call
             if place.reads_state:
-                self._guard.run(self._graphs.live_tensors.catch_up)
+                self._guard.run(self._graphs.live_tensors.catch_up, True)
             return self.call_with_mode
         except Exception:
             self._guard.stop_after_own_error()

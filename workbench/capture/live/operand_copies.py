@@ -17,6 +17,7 @@ from workbench.capture import compat
 from workbench.capture.live.memory import Geometry
 
 _BYTES_FOR_A_NODE = 512
+_FEW = 64
 _FIRST_PRUNING = 4 << 20
 
 
@@ -27,6 +28,9 @@ class OperandCopy:
     start: int
     """Where the bytes lie in the storage."""
     content: bytes
+
+    def is_gone(self) -> bool:
+        return self.weak_storage() is None
 
     def has_changed(self) -> bool:
         storage = self.weak_storage()
@@ -75,8 +79,13 @@ class OperandCopies:
     def forget(self, nodes: Iterable[int]) -> None:
         for node in self.by_node.keys() & nodes:
             del self.by_node[node]
-        if not self.by_node:
-            self._nbytes = 0
+        if (
+            len(self.by_node) < _FEW
+        ):  # the graphs of an agent's actions die without a backward, and their operands with them
+            self.by_node = {
+                node: copies for node, copies in self.by_node.items() if not all(map(OperandCopy.is_gone, copies))
+            }
+            self._nbytes = sum(len(copy.content) for copies in self.by_node.values() for copy in copies)
 
     def needs_pruning(self) -> bool:
         return self._nbytes > self._prune_at

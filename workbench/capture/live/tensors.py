@@ -46,8 +46,8 @@ class LiveTensors:
         self._detached: list[tuple[weakref.ref[Tensor], int]] = []
         self.data_aliases: dict[int, weakref.ref[Tensor]] = {}
         """What `.data` has returned. Each has a version counter of its own."""
-        self.catch_up: Callable[[], None] = lambda: None
-        """Adds to `recent` the results of the calls that were not seen."""
+        self.catch_up: Callable[[bool], None] = lambda exactly: None
+        """Adds the results of the calls that were not seen: all of them, or those that are quickly found."""
         self._drop_dead_at = 0
         self._survivor_count = 0
         self._generation = 0
@@ -68,10 +68,10 @@ class LiveTensors:
         """Add tensors whose making was not seen. Those that were made before this time have outlived a backward."""
         for tensor in tensors:
             made = self._nodes.identify(compat.node_of(tensor))
-            if made < last_backward:
-                self._keep(tensor, made, self._nodes.site_of(made), made)
-            else:
+            if made >= last_backward:
                 self.recent.append(weakref.ref(tensor))
+            elif id(tensor) not in self.survivors:
+                self._keep(tensor, made, self._nodes.site_of(made), made)
 
     def add_data_alias(self, alias: Tensor) -> None:
         self.data_aliases[id(alias)] = weakref.ref(alias, partial(self.data_aliases.pop, id(alias)))
@@ -127,7 +127,7 @@ class LiveTensors:
 
     def tensors(self) -> Iterator[Tensor]:
         """Yield the live tensors that may have a graph."""
-        self.catch_up()
+        self.catch_up(True)
         survivors = list(self.survivors.values())
         references = [survivor.reference for survivor in survivors if survivor.node] + self.recent
         for reference in references:
@@ -135,9 +135,9 @@ class LiveTensors:
             if tensor is not None:
                 yield tensor
 
-    def tensors_since(self, bookmark: Bookmark) -> list[Tensor]:
+    def tensors_since(self, bookmark: Bookmark, exactly: bool = True) -> list[Tensor]:
         """Return at least the tensors that have come since the bookmark, and move that to the present."""
-        self.catch_up()
+        self.catch_up(exactly)
         first = bookmark.recent if bookmark.generation == self._generation else 0
         references = self.recent[first:]
         references += [survivor.reference for survivor in self._survivors_after(bookmark.survivors)]

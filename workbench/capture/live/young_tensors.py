@@ -23,18 +23,27 @@ class YoungTensors:
     def __init__(self) -> None:
         self._first_number = compat.next_sequence_nr()
         self._collections = gc.get_stats()
+        self._owed_from: int | None = None
+        """The first sequence number whose tensor may have got into the oldest generation unseen."""
 
-    def with_new_graphs(self) -> list[Tensor]:
-        """Return the living tensors whose nodes this thread has made since the last call."""
+    def with_new_graphs(self, exactly: bool) -> list[Tensor]:
+        """Return the living tensors whose nodes this thread has made since the last call.
+
+        The oldest generation holds all of the program's objects. So unless `exactly` is set, a search of that is put off.
+        """
         numbers = range(self._first_number, compat.next_sequence_nr())
         earlier = self._collections
         self._first_number = numbers.stop
         self._collections = gc.get_stats()
+        generations = 1 if self._collections == earlier else 2
+        if numbers and self._collections[1:] != earlier[1:] and self._owed_from is None:
+            self._owed_from = numbers.start
+        if exactly and self._owed_from is not None:
+            numbers = range(self._owed_from, numbers.stop)
+            generations = 3
+            self._owed_from = None
         if not numbers:
             return []
-        generations = 1
-        if self._collections != earlier:
-            generations = 2 if self._collections[1:] == earlier[1:] else 3
         with_graph = filter(_REQUIRES_GRAD, _tensors_in(range(generations)))
         return [tensor for tensor in with_graph if (node := compat.node_of(tensor)) and node._sequence_nr() in numbers]
 

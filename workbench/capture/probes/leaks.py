@@ -11,6 +11,7 @@ from types import FrameType
 
 from torch import Tensor
 
+from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.tensors import Bookmark
 from workbench.capture.probe import Glance, Probe, RunningBackward
 from workbench.capture.program.loops import LiveLoop
@@ -51,7 +52,7 @@ class LeakProbe(Probe):
         token = _Token()
         number = self._log.notes.backward_count
         self._kept[number] = weakref.ref(token, partial(self._kept.pop, number))
-        for node in self._graphs.live_tensors.roots(since=self._tagged):
+        for node in nodes_of(self._graphs.live_tensors.tensors_since(self._tagged, exactly=False)):
             node.metadata[_KEY] = token
 
     def before_glance(self, glance: Glance) -> bool:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from workbench.capture import compat
 from workbench.capture.live.memory import can_read_values
 from workbench.capture.parts import Parts
-from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep, TorchCall
+from workbench.capture.probe import Probe, RunningBackward, RunningStep, TorchCall
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.names import local_values
 from workbench.capture.program.stacks import Location, live_frames
@@ -37,6 +37,10 @@ class MeasurementProbe(Probe):
         self._first_values: dict[tuple[int, int], Tensor] = {}
         self._copied_bytes = 0
         self._prune_at = 0
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._expressions) or self._values
 
     def begin(self, options: Options) -> None:
         new = [text for text in options.watch if text not in self._expressions]
@@ -65,9 +69,6 @@ class MeasurementProbe(Probe):
                 self._measure(tensor, NONE, weight, run.graph.time)
             if not returned and not self._is_scaled:
                 self._measure_gradient(compat.gradient_of(tensor), weight, run.graph.time)
-
-    def before_glance(self, glance: Glance) -> bool:
-        return not self._expressions and not self._values
 
     def before_step(self, step: RunningStep) -> None:
         self._sample(step.location, step.frame)

@@ -148,9 +148,7 @@ class Loops:
         return self._loops[call, span]
 
     def _read_counter(self, loop: LiveLoop, location: Location, frame: FrameType) -> int | None:
-        """Return the value of the variable that counts a loop, if it has one."""
-        if not loop.counters:
-            return None
+        """Return the value of the variable that counts a loop, if any of its candidates holds a whole number."""
         own: FrameType | None = frame
         if frame.f_trace is not loop.call:
             own = next((live for outer, live in live_frames(location, frame) if outer.call is loop.call), None)
@@ -235,7 +233,8 @@ class Loops:
         if loop.trains and loop.outer:
             is_first |= self._begin_outer_loops_that_moved(loop, location, frame, time)
         self._log.rows["turns"].frombytes(_iteration_row(time, loop.id, loop.total_iterations, is_first))
-        self._log_counter(loop, self._read_counter(loop, location, frame), location, time)
+        if loop.counters:
+            self._log_counter(loop, self._read_counter(loop, location, frame), location, time)
         loop.total_iterations += 1
         loop.iteration = 0 if is_first else loop.iteration + 1
         if self.on_turn:

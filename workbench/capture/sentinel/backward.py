@@ -80,7 +80,7 @@ class Backwards(RecorderPart):
         roots = nodes_of_outputs(outputs)
         operands = roots + nodes_of(tensors_in(gradients)) if create_graph else roots
         self._position.loops.note_training(location)
-        self._graphs.live_tensors.catch_up()
+        self._graphs.live_tensors.catch_up(False)
         is_repeatable = _is_plain(args) and self._graphs.nodes.is_untouched_from(self._rounds.first)
         marks = (len(self._log.rows["edges"]), len(self._log.rows["module_calls"]), self._schedule.calls)
         with_saves = (

@@ -23,6 +23,8 @@ from workbench.trace.tables import DTYPES, NONE, Rows, node_id
 _MAX_REMEMBERED_NODES = 1 << 20
 _SECONDS_OF_A_DEAR_SEARCH = 0.002
 _ROUNDS_BETWEEN_TASKS = 16
+_EVER_NEW = 32
+"""After so many new graphs in a row, the next are compared only now and then."""
 _NODES_FOR_A_ROUND = 256
 """What remembering a round costs besides its nodes."""
 
@@ -44,6 +46,7 @@ class Rounds(RecorderPart):
         """By their signatures. One that has several rounds does not tell its lines, and is always watched."""
         self._remembered_nodes = 0
         self._longest = 0
+        self._new_in_a_row = 0
         self.first = self._graphs.nodes.end()
         """The position of the running round's first node."""
         self._first_module_call = 0
@@ -64,8 +67,12 @@ class Rounds(RecorderPart):
                 self._take_sites(known[0], known[0].sites)
             else:
                 schedule.note_new(signature)
-        elif schedule.is_long_run and is_whole and not self._remember(self._signature(graph, site)):
-            schedule.keep_watching(len(self._known))  # the more shapes a graph has had, the more are still to come
+        elif schedule.is_long_run and is_whole:
+            is_worth_it = self._new_in_a_row < _EVER_NEW or self._new_in_a_row % _ROUNDS_BETWEEN_TASKS == 0
+            is_known = is_worth_it and self._remember(self._signature(graph, site))
+            self._new_in_a_row = 0 if is_known else self._new_in_a_row + 1
+            if not is_known:
+                schedule.keep_watching(len(self._known))  # the more shapes a graph has had, the more are still to come
 
     def begin_next(self) -> None:
         """End a round, and begin the next one either watched or at rest."""
@@ -80,7 +87,7 @@ class Rounds(RecorderPart):
             self._young_tensors = YoungTensors()
         schedule.has_watched_round = not schedule.is_resting
         if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
-            self._find_new_tensors()
+            self._find_new_tensors(exactly=False)
             self._periodic_tasks.run()
         self._first_module_call = len(self._log.rows["module_calls"])
 
@@ -126,7 +133,7 @@ class Rounds(RecorderPart):
 
     def _recall_beginning(self) -> None:
         """Give sites to the nodes that this round made at rest, where the remembered rounds that fit best all agree."""
-        self._find_new_tensors(is_waking=True)
+        self._find_new_tensors(exactly=True, is_waking=True)
         nodes = self._graphs.nodes
         if self._has_sites or nodes.end() == self.first:
             return
@@ -141,12 +148,12 @@ class Rounds(RecorderPart):
         sites = np.where((seen == NONE) & (choices == choices[0]).all(axis=0), choices[0], seen)
         self._take_sites(best[0], array("i", sites.tolist()))
 
-    def _find_new_tensors(self, is_waking: bool = False) -> None:
+    def _find_new_tensors(self, exactly: bool, is_waking: bool = False) -> None:
         """Add the tensors with a graph that were made at rest, and that no call has shown us, to the live ones."""
         if (self._schedule.is_resting or is_waking) and self._log.on_recorded_thread():
             began = perf_counter()
             self._position.assign_unseen_nodes()
-            self._graphs.live_tensors.add_unseen(self._young_tensors.with_new_graphs(), node_id(self.first))
+            self._graphs.live_tensors.add_unseen(self._young_tensors.with_new_graphs(exactly), node_id(self.first))
             seconds = perf_counter() - began
             if seconds > _SECONDS_OF_A_DEAR_SEARCH:  # a program that often needs one is watched at less cost
                 self._schedule.budget.gain(seconds)

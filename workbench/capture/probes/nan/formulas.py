@@ -49,7 +49,7 @@ def readable_values(tensor: Tensor | None) -> Tensor | None:
 
 def _is_non_finite(tensor: Tensor | None) -> bool:
     """Return whether a NaN or an infinity was seen in the tensor."""
-    values = readable_values(tensor)
+    values = None if are_plainly_finite([tensor]) else readable_values(tensor)
     return values is not None and not values.isfinite().all()
 
 

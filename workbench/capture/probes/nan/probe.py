@@ -1,7 +1,7 @@
 """Looks whether each backward's loss and gradients are finite, and searches for the cause when they may not be.
 
 A search reads the result of every call and hooks every node, so it is made only where it is likely to pay: under `--nan`,
-in the backward after a bad one, and from a line that runs for the first time in a later iteration up to the next backward.
+in the backward after a bad one, and from a line that first computes in a later iteration up to the next backward.
 """
 
 from array import array
@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from workbench.capture import compat, schedule
@@ -31,7 +32,7 @@ _HOPELESS_SCALE = 2**-8
 """Gradients that are not finite even at so small a loss scale are no overflow."""
 _SECONDS_PER_READ = 5e-5
 _SECONDS_PER_BYTE = 1e-9
-"""What a search costs for each call, with the hook on its node."""
+"""What a search costs for each call and each hook."""
 
 
 class _Check(NamedTuple):
@@ -86,7 +87,7 @@ class NanProbe(Probe):
             self._read_answers(leave_at_most=0)
 
     def on_new_place(self) -> None:
-        may_be_news = self._log.notes.backward_count and not self._is_done and not compat.inside_backward()
+        may_be_news = self._log.notes.backward_count and torch.is_grad_enabled() and not self._is_done
         if may_be_news and not compat.uses_gpu() and self._budget.is_open():
             self._schedule.wants_results = True
 
@@ -127,12 +128,16 @@ class NanProbe(Probe):
         if compat.backward_is_compiled():
             self._log.gap(Gap("compiled", site=run.location.site))
             self._hooks = None
-        elif self._hooks and self._is_worth_hooking(run):
+        elif self._hooks and self._may_hook(run):
             self._hooks.attach(run.graph.runs)
             (run.outer or run).clean_ups.append(self._hooks.detach)
 
-    def _is_worth_hooking(self, run: RunningBackward) -> bool:
-        return self._is_searching or len(run.graph.runs) * _SECONDS_PER_READ < schedule.ALLOWANCE
+    def _may_hook(self, run: RunningBackward) -> bool:
+        if self._is_searching:
+            return True
+        seconds = len(run.graph.runs) * _SECONDS_PER_READ
+        self._budget.spend(seconds)
+        return seconds < schedule.ALLOWANCE
 
     def _look_at_loss(self, run: RunningBackward) -> None:
         """Find where a loss stopped being finite, while its graph is still whole. On a GPU only a search waits for that."""
