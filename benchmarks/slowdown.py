@@ -1,4 +1,4 @@
-"""Times plain, `%%gradcheck` and anomaly mode in turn, in one real kernel, report and explorer included."""
+"""Times plain cells, `%%gradcheck` and anomaly mode in turn, in one real kernel, report and explorer included."""
 
 import argparse
 import statistics
@@ -6,10 +6,11 @@ import statistics
 import workloads
 from kernel import kernel, machine
 
-ROUNDS = {"transformer": 20, "convnet": 40, "distilgpt2": 6, "lstm": 40, "scalar": 3, "agent": 8}
+ROUNDS = 5
 CELLS = {
     "plain": "loop(); wait()",
     "gradcheck": "%%gradcheck --report report\nloop(); wait()",
+    "all": "%%gradcheck --all\nloop(); wait()",
     "live": "%%gradcheck --live\nloop(); wait()",
     "anomaly": "with torch.autograd.set_detect_anomaly(True):\n    loop(); wait()",
 }
@@ -20,22 +21,26 @@ def set_up(name, device):
     return f"loop = None; torch.manual_seed(0); loop = workloads.{name}(device={device!r}); wait = {wait}; _ = gc.collect()"
 
 
-def times(name, device, rounds):
-    """The first round pays for imports and caches, and is left out.
+def ratios(name, device, rounds, variants):
+    """The plain run's seconds, and for each variant its ratios to the plain runs on either side of it.
 
-    A shared machine changes speed from second to second, so the plain run is in the middle, next to `%%gradcheck` and anomaly
-    mode. The live run is next to `%%gradcheck`, with which it is compared.
+    A shared machine changes speed from second to second. Only `%%gradcheck` is timed in every round, and the others once.
     """
-    seconds = {variant: [] for variant in CELLS}
-    order = ["live", "gradcheck", "plain", "anomaly"]
+    found = {variant: [] for variant in variants}
     with kernel() as running:
-        for _ in range(rounds + 1):
-            for variant in order:
-                running.run(set_up(name, device))
-                seconds[variant].append(running.run(CELLS[variant]))
-            order.reverse()
+        running.run("%%gradcheck\nworkloads.lstm(3)()")  # this pays for the imports
+
+        def seconds(variant):
+            running.run(set_up(name, device))
+            return running.run(CELLS[variant])
+
+        plain = [seconds("plain")]
+        for variant in ["gradcheck"] * (rounds - 1) + variants:
+            own = seconds(variant)
+            plain.append(seconds("plain"))
+            found[variant].append(own / statistics.mean(plain[-2:]))
         assert running.value("(report.findings, report._answer.errors)") == "((), [])", "the recording was not sound"
-    return {variant: values[1:] for variant, values in seconds.items()}
+    return statistics.median(plain), found
 
 
 def peak_memory(name, device, variant):
@@ -50,27 +55,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, help="the default depends on the loop")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--also", nargs="*", default=["anomaly"], choices=["anomaly", "all", "live", "memory"])
     arguments = parser.parse_args()
-    print(
-        machine(),
-        "",
-        "| loop | rounds | plain | `%%gradcheck` | its quartiles | anomaly mode | peak memory | `--live` against without |",
-        "|---" * 8 + "|",
-        sep="\n",
-    )
+    columns = ["loop", "plain", "`%%gradcheck`", "its range", *arguments.also]
+    print(machine(), "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
     for name in arguments.workloads:
-        rounds = arguments.rounds or ROUNDS[name]
-        seconds = times(name, arguments.device, rounds)
-        ours, anomaly = (
-            [a / b for a, b in zip(seconds[v], seconds["plain"], strict=True)] for v in ("gradcheck", "anomaly")
-        )
-        low, middle, high = statistics.quantiles(ours, method="inclusive")
-        memory = peak_memory(name, arguments.device, "gradcheck") / peak_memory(name, arguments.device, "plain")
-        plain = statistics.median(seconds["plain"])
-        figures = f"{middle:.2f} | {low:.2f}–{high:.2f} | {statistics.median(anomaly):.2f} | {memory:.2f}"
-        live = statistics.median(a / b for a, b in zip(seconds["live"], seconds["gradcheck"], strict=True))
-        print(f"| {name} | {rounds} | {plain:.2f} s | {figures} | {live:.2f} |", flush=True)
+        timed = [variant for variant in arguments.also if variant in CELLS]
+        plain, found = ratios(name, arguments.device, arguments.rounds, ["gradcheck", *timed])
+        if "memory" in arguments.also:
+            found["memory"] = [
+                peak_memory(name, arguments.device, "gradcheck") / peak_memory(name, arguments.device, "plain")
+            ]
+        ours = found["gradcheck"]
+        others = [f"{found[variant][0]:.2f}" for variant in arguments.also]
+        cells = [name, f"{plain:.1f} s", f"{statistics.median(ours):.2f}", f"{min(ours):.2f}–{max(ours):.2f}", *others]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

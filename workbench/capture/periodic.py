@@ -3,6 +3,7 @@
 from workbench.capture import compat, thinning
 from workbench.capture.live.tensors import Bookmark
 from workbench.capture.parts import Parts, RecorderPart
+from workbench.trace.tables import COLUMNS
 
 _NODES_BETWEEN_WALKS = 8_000
 
@@ -14,6 +15,7 @@ class PeriodicTasks(RecorderPart):
         self._thin_at = max(thinning.THIN_AT, 2 * self._log.nbytes())
         self._nodes_at_last_walk = self._graphs.nodes.end()
         self._backwards_at_last_walk = 0
+        self._edges_at_last_walk = self._edge_count()
         self._is_first_walk = True
 
     def run(self) -> None:
@@ -29,20 +31,26 @@ class PeriodicTasks(RecorderPart):
             if size > self._thin_at and not self._position.enclosing_sites:
                 thinning.thin(self._log, self._graphs, ongoing=True)
                 self._thin_at = 0
+                self._edges_at_last_walk = self._edge_count()
                 self._put_off_thinning(max(thinning.THIN_AT, 2 * self._log.nbytes()))
 
     def _walk_new_graphs(self, size: int) -> None:
         """Walk the graphs that no backward has walked, so that they are safe to free too: see `deep_graphs`."""
         roots = self._graphs.live_tensors.roots(since=self._walked_tensors)
-        walk = self._graphs.nodes.walk(roots, revisit=False, with_saves=self._is_first_walk)
+        self._graphs.nodes.walk(roots, revisit=False, with_saves=self._is_first_walk)
         new_nodes = self._graphs.nodes.end() - self._nodes_at_last_walk
         backwards = self._log.notes.backward_count
-        if backwards == self._backwards_at_last_walk and 2 * len(walk.ids) > new_nodes:
+        edges = self._edge_count()
+        if backwards == self._backwards_at_last_walk and 2 * (edges - self._edges_at_last_walk) > new_nodes:
             # These nodes went into one growing graph, of which thinning could drop nothing.
             self._put_off_thinning(size + thinning.THIN_AT)
         self._nodes_at_last_walk = self._graphs.nodes.end()
         self._backwards_at_last_walk = backwards
+        self._edges_at_last_walk = edges
         self._is_first_walk = False
+
+    def _edge_count(self) -> int:
+        return len(self._log.rows["edges"]) // len(COLUMNS["edges"])
 
     def _put_off_thinning(self, until_size: int) -> None:
         self._thin_at = min(max(self._thin_at, until_size), thinning.LIMIT)
