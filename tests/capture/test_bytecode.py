@@ -32,3 +32,12 @@ def test_the_loops_around_a_call_have_these_variables(source, in_function):
     call = next(each.offset for each in dis.get_instructions(code) if each.argval == "train")
     found = [[counter.name for counter in bytecode.counters(span)] or [None] for span in bytecode.loops_around(call)]
     assert [name for names in found for name in names] == SOURCES[source]
+
+
+def test_an_await_is_no_loop():
+    async def job():
+        await job()
+        print()
+
+    bytecode = Bytecode(job.__code__)
+    assert not any(bytecode.loops_around(each.offset) for each in dis.get_instructions(job))

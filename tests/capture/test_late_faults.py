@@ -62,6 +62,7 @@ FAULTS = [
     Fault("stale", "loss", "nn.ReLU(inplace=True)(hidden)"),
     Fault("stale", "loss", "torch.add(x, 1, out=x)"),
     Fault("stale", "loss", "opt.step()"),
+    Fault("silent", "loss", "torch.special.expit(hidden.data, out=hidden.data)"),
     Fault("stale", "loss", "net.load_state_dict(net.state_dict())"),
     Fault("silent", "loss", "net.last.weight.data.mul_(0.5)"),
     Fault("silent", "loss", "hidden.data = hidden.data * 2"),
@@ -207,3 +208,47 @@ def test_what_a_function_keeps_is_a_leak_unless_it_is_let_go(early_rest, keeping
         train()
     """
     assert [finding.kind for finding in recorded(source).findings] == ["leak"] * is_leak
+
+
+@pytest.mark.parametrize("layer", ["nn.Dropout(0.5)", "nn.LeakyReLU()", "nn.SiLU()"])
+def test_a_layer_that_begins_to_work_in_place_is_named(early_rest, layer):
+    source = f"""
+        w, layer = torch.ones(9, requires_grad=True), {layer}
+        for step in range(80):
+            layer.inplace = step == 70
+            y = w.exp()
+            z = layer(y)
+            z.sum().backward()
+    """
+    assert recorded(source).findings[0].writes[0].line == 5
+
+
+def test_a_known_branch_that_takes_the_place_of_another_is_not_taken_for_it(early_rest):
+    source = """
+        w = torch.ones(2, requires_grad=True)
+        def second():
+            return w.sigmoid()
+        for step in range(90):
+            if step >= 60:
+                y = second()
+            else:
+                y = w.sigmoid()
+            if step < 20:
+                second().sum().backward()
+            if step == 80:
+                y += 1
+            y.sum().backward()
+    """
+    saved = recorded(source).findings[0].saved
+    assert saved is None or saved.line == 3
+
+
+def test_a_nan_loss_under_a_scaler_is_found_though_its_gradients_are_finite(early_rest):
+    source = """
+        w, scaler, extra = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu"), 0.0
+        for step in range(80):
+            extra = float("nan") if step == 70 else 0.0
+            scaler.scale(w.sum() + extra).backward()
+    """
+    (finding,) = recorded(source).findings
+    assert (finding.kind, finding.backward.iteration) == ("nan", 70)

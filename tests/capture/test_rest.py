@@ -57,7 +57,13 @@ def plain_and_recorded(at_rest):
 
 def members():
     classes = (torch.Tensor, torch.nn.Module, torch.autograd.graph.saved_tensors_hooks)
-    return [dict(vars(each)) for each in classes], type(torch), type(torch.nn.functional), compat.modes()
+    return (
+        [dict(vars(each)) for each in classes],
+        type(torch),
+        type(torch.nn.functional),
+        type(torch._VF),
+        compat.modes(),
+    )
 
 
 def test_a_settled_loop_runs_without_the_mode_and_all_keeps_it():
@@ -157,6 +163,27 @@ def test_the_correct_cases_end_the_same_and_get_no_finding(name):
         return outcome.error, outcome.findings, tensors, torch.get_rng_state().tolist()
 
     assert ending(checked=True) == ending(checked=False)
+
+
+def test_a_default_device_can_be_unset_after_the_recorder_has_woken_beneath_it():
+    source = """
+        torch.set_default_device("cpu")
+        w = torch.ones(2, requires_grad=True)
+        for step in range(61):
+            y = w.exp()
+            (y[0] if step == 60 else y).sum().backward()
+        torch.set_default_device(None)
+    """
+    assert "No autograd fault" in str(recorded(source, raising=()))
+
+
+def test_a_recording_within_a_resting_one_is_watched():
+    scope = scope_with(
+        lambda net, x: recorded("modes = len(torch.overrides._get_current_function_mode_stack())", inner)
+    )
+    inner = namespace()
+    recorded(LOOP.replace("step >= 40", "step == 60"), scope)
+    assert inner["modes"] == 1
 
 
 def test_no_tensor_lives_longer_at_rest():

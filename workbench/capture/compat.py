@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch._dynamo.compiled_autograd
 import torch._dynamo.eval_frame
+import torch.utils._device
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
@@ -59,6 +60,9 @@ no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.Di
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 BUFFER_BROADCAST = (torch.nn.parallel.DistributedDataParallel, "_sync_buffers")
+DEVICE_MODE_EXIT = (torch.utils._device.DeviceContext, "__exit__")
+INNER_FUNCTIONS = {torch._VF: _C._VariableFunctions, _C._nn: _C._nn}
+"""The modules through which `torch.nn.functional` reaches some operations, each with what has its functions."""
 COMPILER_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 COMPILED_CALL = "compile_wrapper"
 """The function that throws that switch on the way into a compiled region, and again on the way out."""

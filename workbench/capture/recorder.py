@@ -81,6 +81,8 @@ class Recorder:
         """Begin a recording within the running one."""
         notes = self._parts.log.notes
         self._apply(options)
+        if self._patches:
+            self._patches.wake()
         return JoinPoint(
             time=self._parts.log.now(),
             nodes=self._node_count(),

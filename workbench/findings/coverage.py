@@ -80,7 +80,7 @@ def _blind_spots(run: Run, check: str) -> tuple[str, ...]:
     }
     if check == "non_finite":
         spots["unread"] = "NaN inside torch.func or while a CUDA graph was captured"
-        spots["scaled"] = "NaN under the GradScaler"
+        spots["scaled"] = "NaN under the GradScaler"  # only in a trace of release 0.1.0
     return tuple(dict.fromkeys(spots[gap.reason] for gap in run.notes.gaps if gap.reason in spots))
 
 

@@ -9,6 +9,7 @@ from workbench.findings.finding import Finding
 from workbench.findings.kinds import KINDS
 from workbench.findings.words import count, listed, quoted
 from workbench.trace.records import Gap
+from workbench.trace.tables import between
 
 ALL_CLEAR = "No autograd fault seen"
 
@@ -70,9 +71,20 @@ def notes(context: Context, findings: Sequence[Finding]) -> list[str]:
     if compiled:
         found.append(f"The inside of the compiled code called at {listed(list(dict.fromkeys(compiled)))} was not seen.")
     found += [note for gap in run.notes.gaps if (note := _gap(gap))]
+    if any(_began_at_rest(run, finding) for finding in findings):
+        found.append(
+            "The loop had settled when this began, so not every call to torch was watched. "
+            "If a line is missing or looks wrong, run again with --all."
+        )
     if run.notes.repeated_conflicts:
         found.append(f"The same fault came up in {count(run.notes.repeated_conflicts, 'further backward')}.")
     return found
+
+
+def _began_at_rest(run: Run, finding: Finding) -> bool:
+    """Return whether the recorder rested at some time since the backward before a finding."""
+    earlier = between(run.trace.backwards, run.notes.start, finding.time)["time"]
+    return len(earlier) > 0 and any(rest.start < finding.time and rest.end > earlier[-1] for rest in run.notes.rests)
 
 
 def _gap(gap: Gap) -> str:

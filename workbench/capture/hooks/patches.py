@@ -8,6 +8,7 @@
 - `Tensor.set_` and DistributedDataParallel's broadcast of buffers never reach a mode.
 - `Parameter(x)` and `Variable(x)` drop the graph of `x`, and never reach a mode either.
 - `Tensor.backward` is spared the detour through the mode.
+- The mode of `set_default_device` insists on the bottom of the stack as it leaves, where ours may have got on waking.
 - An interrupt is dropped if it lands in the line tracer while that follows a finalizer, so it is raised again.
 - `swap_tensors` refuses tensors that have weak references, so ours are dropped first.
 """
@@ -59,6 +60,7 @@ class Patches(RecorderPart):
             self._fast_path,
             Patch(*compat.ENGINE_ENTRY, self._around_backward),
             Patch(torch.Tensor, "backward", lambda original: Method(original, self._without_mode(original))),
+            Patch(*compat.DEVICE_MODE_EXIT, self._without_mode),
             Patch(torch.utils, "swap_tensors", self._around_swap),
             Patch(*compat.BUFFER_BROADCAST, self._around_broadcast),
             Patch(torch.Tensor, "set_", self._through_mode),
@@ -79,6 +81,9 @@ class Patches(RecorderPart):
         self._is_installed = True
         self._module_count = len(sys.modules)
         self._resume()
+
+    def wake(self) -> None:
+        self._tripwires.wake("asked for")
 
     def uninstall(self) -> None:
         self._is_installed = False

@@ -45,6 +45,7 @@ class Need(Enum):
 class _WiredPlace:
     """A lookup in the source that passes a wire."""
 
+    is_users: bool = False
     is_followed: bool = False
     begins_turn: bool = False
     copying_call: Function | None = None
@@ -58,8 +59,8 @@ class _WiredPlace:
     """The numbers of the backwards and of the detaches when `recent_detaches` was last worked out."""
 
     @property
-    def is_plain(self) -> bool:
-        return not (self.is_followed or self.begins_turn or self.detaches)
+    def needs_no_telling(self) -> bool:
+        return not (self.is_users or self.is_followed or self.begins_turn or self.detaches)
 
 
 _NOT_COUNTED = 1 << 62
@@ -193,8 +194,10 @@ class Tripwires(RecorderPart):
         try:
             place = self._known.get(key) or self._meet(_getframe(2), key)
             self._detaches += place.detaches
+            if place.is_users and key & 1:  # gradients are on
+                self._rounds.path += key
             is_detached = place.usual_detaches and self._count_detaches(place) >= place.usual_detaches
-            if place.is_plain or self._unwired_turn is not None:
+            if place.needs_no_telling or self._unwired_turn is not None:
                 self._learn(place, key)
             if place.begins_turn and self._schedule.is_resting:
                 self._look(_getframe(2), key)
@@ -236,16 +239,17 @@ class Tripwires(RecorderPart):
             if next_sequence_nr() > self._unwired_turn:  # at rest, those nodes would seem to be of the turn before
                 self._schedule.keep_watching()
             self._unwired_turn = None
-        if key in self._known and place.is_plain:
+        if key in self._known and place.needs_no_telling:
             self.wires.plain[key] = None
 
     def _meet(self, frame: FrameType, key: int) -> _WiredPlace:
         """Wake for a new place. It is known from then on if it can make no node, or if this round will be remembered."""
         place = _OUT_OF_SIGHT
         if not compat.torch_function_is_off() and not self._is_mode_off_on_purpose():
-            bytecode = self._position.stacks.function(frame).bytecode
+            function = self._position.stacks.function(frame)
+            bytecode = function.bytecode
             place = self._places[bytecode.start_of(frame.f_lasti)].setdefault(
-                bytecode.instruction(frame.f_lasti), _WiredPlace()
+                bytecode.instruction(frame.f_lasti), _WiredPlace(function.origin.user)
             )
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():

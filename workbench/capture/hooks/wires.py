@@ -1,4 +1,4 @@
-"""Lays a *wire* on each method of a tensor, on each function of `torch` and `torch.nn.functional`, and on calling a module.
+"""Lays a *wire* on each method of a tensor, on each function of `torch` and its main modules, and on calling a module.
 
 A wire is a descriptor. It tells that its attribute is being looked up, and hands out the original. So the call itself has no
 frame of ours, and a function keeps its identity. `tripwires` says what this is for.
@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count
 from sys import _getframe
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
@@ -26,14 +27,16 @@ _OPERATORS = re.compile(
 """`__getitem__` has no wire, because Python would take tensors for sequences from then on."""
 _FUNCTION_TYPES = (BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode")
-_MODULES = (torch, torch.nn.functional)
+_MODULES = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, *compat.INNER_FUNCTIONS)
+
+_numbers = count()
 
 OnLookup = Callable[[int], Function | None]
 """Is told of a lookup that is not a plain one, two frames below it. It may return a function through which to make the call."""
 
 
 class _Wire:
-    """A lookup's key is the address of its instruction, which is even, plus 1 if gradients are on.
+    """A lookup's key is the address of its instruction, which is even, plus 1 if gradients are on, plus a number for the wire.
 
     Each `__get__` works that out by itself, since a call to do so would double the cost of every lookup.
     """
@@ -43,6 +46,7 @@ class _Wire:
         self._plain = wires.plain
         self._on_lookup = wires.on_lookup
         self._original = original
+        self._number = next(_numbers) << 48
 
 
 class _MethodWire(_Wire):
@@ -57,7 +61,7 @@ class _MethodWire(_Wire):
             frame = _getframe(1)
         except ValueError:  # a thread of the engine, with no Python above it
             return method
-        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled()
+        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled() + self._number
         if key in self._plain or (call := self._on_lookup(key)) is None:
             return method
         return partial(call, method)
@@ -70,32 +74,32 @@ class _PropertyWire(_Wire):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        call = self._on_lookup(_key_of(_getframe().f_back)) or operator.call
+        call = self._on_lookup(self._key_of(_getframe().f_back)) or operator.call
         return call(self._original.__get__, instance)
 
     def __set__(self, instance: object, value: object) -> None:
-        call = self._on_lookup(_key_of(_getframe().f_back)) or operator.call
+        call = self._on_lookup(self._key_of(_getframe().f_back)) or operator.call
         call(self._original.__set__, instance, value)
 
-
-def _key_of(frame: FrameType | None) -> int:
-    return id(frame.f_code) + frame.f_lasti + is_grad_enabled() if frame else 0
+    def _key_of(self, frame: FrameType | None) -> int:
+        return id(frame.f_code) + frame.f_lasti + is_grad_enabled() + self._number if frame else 0
 
 
 class _FunctionWire(_Wire):
     """Stands on the class of a module, where it comes before the module's own namespace. Its original is a name in that."""
 
-    def __get__(self, module: object, owner: type | None = None) -> Any:
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
         try:
             function = module.__dict__[self._original]
-            frame = _getframe(1)
         except KeyError:
-            raise AttributeError(self._original) from None
+            function = module.__getattr__(self._original)
+        try:
+            frame = _getframe(1)
         except ValueError:
             return function
-        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled()
+        key = id(frame.f_code) + frame.f_lasti + is_grad_enabled() + self._number
         if key in self._plain or (call := self._on_lookup(key)) is None:
             return function
         return partial(call, function)
@@ -136,22 +140,24 @@ class Wires:
         for patch in self._patches:
             patch.apply()
         for module in _MODULES:
-            if type(module) is ModuleType:
+            if not isinstance(module, _WiredModule):
                 wires = {name: _FunctionWire(self, name) for name in _functions_of(module)}
-                module.__class__ = type("module", (_WiredModule,), wires)
+                module.__class__ = type(type(module).__name__, (_WiredModule, type(module)), wires)
 
     def remove(self) -> None:
         for patch in self._patches:
             patch.undo()
         for module in _MODULES:
             if isinstance(module, _WiredModule):
-                module.__class__ = ModuleType  # type: ignore[assignment]
+                module.__class__ = type(module).__bases__[-1]
         self._patches = []
 
 
 @cache
 def _functions_of(owner: type | ModuleType) -> list[str]:
     """Return the names of those functions of a class or module which may compute, write or switch gradients off."""
+    if owner in compat.INNER_FUNCTIONS:  # only a late `inplace=True` gets to these by a way that has no wire
+        return [name for name in dir(compat.INNER_FUNCTIONS[owner]) if name.endswith("_") and not name.startswith("_")]
     members = {**vars(compat.TensorBase), **vars(owner)} if owner is Tensor else vars(owner)
     names = [name for name, member in members.items() if type(member) in _FUNCTION_TYPES or name in _GRAD_MODES]
     return [name for name in names if (_OPERATORS.fullmatch(name) if name.startswith("__") else not is_ignored(name))]

@@ -56,7 +56,7 @@ class Bytecode:
         """Return the loops, sorted by their start. Each is known by a `FOR_ITER` or by a jump back."""
         instructions = list(dis.get_instructions(self.code))
         if sys.version_info >= (3, 12):  # exception handlers were moved behind the rest of the code
-            handlers = (each.offset for each in instructions if each.opname == "PUSH_EXC_INFO")
+            handlers = (each.offset for each in instructions if each.opname in ("PUSH_EXC_INFO", "CLEANUP_THROW"))
             self._handlers = next(handlers, self._handlers)
         ends: dict[int, int] = {}
         for instruction in instructions:

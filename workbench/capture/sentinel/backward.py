@@ -44,14 +44,9 @@ class Backwards(RecorderPart):
     def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward | GlancedBackward:
         """Look at the graph that a backward is about to run. `args` are those of the engine."""
         outputs, gradients, _, create_graph = args[:4]
-        if (
-            self._schedule.is_resting
-            and _is_plain(args)
-            and self._log.on_recorded_thread()
-            and not compat.inside_backward()
-        ):
+        if self._schedule.is_resting and _is_plain(args) and self._ends_a_round():
             location = self._position.locate(frame)
-            if glance := self._glances.begin(outputs[0], location.site, self._rounds.first):
+            if glance := self._glances.begin(outputs[0], (location, self._rounds.path), self._rounds.first):
                 return GlancedBackward(glance, location, frame, args, self._schedule.calls)
         else:
             operands = nodes_of_outputs(outputs) + nodes_of(tensors_in(gradients) if create_graph else [])
@@ -145,7 +140,7 @@ class Backwards(RecorderPart):
             if (
                 self._marks and error is None and run.roots and self._marks[-1] == self._schedule.calls
             ):  # it ran no hooks
-                self._glances.remember(run, self._rounds.first, *self._marks[:2])
+                self._glances.remember(run, (run.location, self._rounds.path), self._rounds.first, *self._marks[:2])
             self._rounds.begin_next()
 
     def _adopt_derivatives(self, run: RunningBackward, returned: list[Any], made_nodes_here: bool) -> None:

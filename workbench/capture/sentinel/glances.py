@@ -52,12 +52,15 @@ class Glances(RecorderPart):
         self._match: tuple[Repeatable, Ints] | None = None
         """What the running backward repeats, with the numbers for this round."""
 
-    def begin(self, loss: Tensor, site: int, first: int) -> Glance | None:
-        """Return a glance at the graph of the round that began at the position `first`, if that may be enough."""
+    def begin(self, loss: Tensor, way: Hashable, first: int) -> Glance | None:
+        """Return a glance at the graph of the round that began at the position `first`, if that may be enough.
+
+        `way` tells by which lines the program has come here.
+        """
         self._match = None
         if not self._known or loss.grad_fn is None or not self._graphs.nodes.is_untouched_from(first):
             return None
-        nodes, outline = self._outline(loss.grad_fn, site, first)
+        nodes, outline = self._outline(loss.grad_fn, way, first)
         known = self._known.get(outline)
         if known is None:
             return None
@@ -77,7 +80,9 @@ class Glances(RecorderPart):
         self._log.rows["edges"].frombytes(numbers[edges].tobytes())
         self._log.rows["module_calls"].frombytes(numbers[module_calls].tobytes())
 
-    def remember(self, run: RunningBackward, first: int, edges_from: int, module_calls_from: int) -> None:
+    def remember(
+        self, run: RunningBackward, way: Hashable, first: int, edges_from: int, module_calls_from: int
+    ) -> None:
         """Keep what a plain backward at rest has just logged, in two tables from these places on, unless that is known."""
         start = node_id(first)
         ids = run.graph.walk.ids
@@ -87,7 +92,7 @@ class Glances(RecorderPart):
         if self._known_nodes > _MOST_NODES:
             self._known.clear()
             self._known_nodes = 0
-        nodes, outline = self._outline(run.roots[0], run.location.site, first)
+        nodes, outline = self._outline(run.roots[0], way, first)
         leaves: dict[int, Node] = {position: node for position, node in enumerate(nodes) if ids[node] < 0}
         operations = [ids[node] for node in nodes if ids[node] > 0]
         edges = self._log.rows["edges"][edges_from:]
@@ -104,7 +109,7 @@ class Glances(RecorderPart):
             weights=[~ids[node] for node in leaves.values()],
         )
 
-    def _outline(self, root: Node, site: int, first: int) -> tuple[list[Node], Hashable]:
+    def _outline(self, root: Node, way: Hashable, first: int) -> tuple[list[Node], Hashable]:
         """Return the nodes below a root, and all that tells their graph from another but for its leaves."""
         nodes = [root]
         positions = {None: -1, root: 0}
@@ -118,4 +123,4 @@ class Glances(RecorderPart):
         ages = map(
             sub, repeat(end), map(min, map(_NUMBER, nodes), repeat(end))
         )  # a leaf has the greatest of all numbers
-        return nodes, (site, self._graphs.nodes.end() - first, *map(type, nodes), *ages, *edges)
+        return nodes, (way, self._graphs.nodes.end() - first, *map(type, nodes), *ages, *edges)

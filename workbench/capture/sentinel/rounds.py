@@ -1,9 +1,9 @@
 """Makes up for what the recorder does not see at rest: which line made each node, and which tensors are alive.
 
 A round that was watched whole is remembered under its graph's signature. A round at rest that has the same signature has
-called torch only from known places, and has made the same operations in the same order on the same parameters. So its nodes
-are given the sites of the remembered round. Any other graph wakes the recorder, and gets sites only as far as it agrees with
-remembered ones. A card says so when it shows a line that was found in this way.
+called torch from the same lines of the user's, and has made the same operations in the same order on the same parameters.
+So its nodes are given the sites of the remembered round. Any other graph wakes the recorder, and gets sites only as far as it
+agrees with remembered ones. A card says so when it shows a line that was found in this way.
 """
 
 from array import array
@@ -49,6 +49,8 @@ class Rounds(RecorderPart):
         self._new_in_a_row = 0
         self.first = self._graphs.nodes.end()
         """The position of the running round's first node."""
+        self.path = 0
+        """The sum of the keys of the user's own lookups in this round. It tells two branches with the same graph apart."""
         self._first_module_call = 0
         self._has_sites = False
         """Whether the running round has been given those of a remembered one."""
@@ -78,6 +80,7 @@ class Rounds(RecorderPart):
         """End a round, and begin the next one either watched or at rest."""
         schedule = self._schedule
         self.first = self._graphs.nodes.end()
+        self.path = 0
         self._has_sites = False
         can_rest = schedule.end_round() and not self._guard.watched_threads
         if not can_rest:
@@ -100,13 +103,13 @@ class Rounds(RecorderPart):
         ids = graph.walk.ids
         positions = [node - start for node in ids.values() if node >= start]
         parameters = [leaf.weight for leaf in graph.walk.held_leaves if type(leaf.tensor) is not Tensor]
-        return hash((site, self._graphs.nodes.end() - self.first, *map(type, ids), *positions, *parameters))
+        return hash((site, self.path, self._graphs.nodes.end() - self.first, *map(type, ids), *positions, *parameters))
 
     def _remember(self, signature: int) -> bool:
         """Remember the running round. Return whether its signature was known already, with these sites and no others."""
         nodes = self._graphs.nodes
         sites = nodes.sites[self.first - nodes.base :]
-        known = self._known.setdefault(signature, [])
+        known = self._known.get(signature, [])
         if any(each.sites == sites for each in known):
             return len(known) == 1
         self._remembered_nodes += len(sites) + _NODES_FOR_A_ROUND
@@ -115,7 +118,7 @@ class Rounds(RecorderPart):
             self._remembered_nodes = 0
         calls = np.frombuffer(self._log.rows["module_calls"][self._first_module_call :], DTYPES["module_calls"])
         calls["time"] -= node_id(self.first)
-        known.append(_Round(sites, nodes.operations[self.first - nodes.base :], calls))
+        self._known.setdefault(signature, []).append(_Round(sites, nodes.operations[self.first - nodes.base :], calls))
         self._longest = max(self._longest, len(sites))
         return False
 

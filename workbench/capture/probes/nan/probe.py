@@ -4,6 +4,7 @@ A search reads the result of every call and hooks every node, so it is made only
 in the backward after a bad one, and from a line that first computes in a later iteration up to the next backward.
 """
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -143,9 +144,9 @@ class NanProbe(Probe):
         """Find where a loss stopped being finite, while its graph is still whole. On a GPU only a search waits for that."""
         is_search = self._schedule.wants_results
         self._loss_origin = self._values.origin_of(tensors_in(run.outputs)) if is_search else None
-        self._doubts_loss = not self._is_scaled and not self._is_done
+        self._doubts_loss = not self._is_done
         if self._doubts_loss and self._loss_origin is None and (is_search or not compat.uses_gpu()):
-            self._doubts_loss = bool(non_finite(_losses(run)))
+            self._doubts_loss = bool(non_finite(self._losses(run)))
             if self._doubts_loss:
                 scopes = self._position.scopes(run.location, run.frame)
                 self._loss_origin = first_saved(run.graph.runs, self._graphs.nodes, scopes)
@@ -156,7 +157,7 @@ class NanProbe(Probe):
             return
         hooks, self._hooks = self._hooks, None
         self._search(False)
-        losses = _losses(run) if self._doubts_loss else []
+        losses = self._losses(run) if self._doubts_loss else []
         if self._is_done or not _can_read_values() or (not losses and self._is_plainly_finite(run, returned)):
             return
         check = self._ask(run, returned, losses)
@@ -184,10 +185,18 @@ class NanProbe(Probe):
         self._loss_origin = None
         if self._unread or self._already_bad or compat.uses_gpu() or not _can_read_values():
             return False
-        return self._is_done or self._is_scaled or are_plainly_finite([glance.loss])
+        return self._is_done or are_plainly_finite([glance.loss])
 
     def after_glance(self, glance: Glance) -> bool:
         return self._is_done or are_plainly_finite(list(map(_GRADIENT, glance.leaves)))
+
+    @compat.isolated
+    def _losses(self, run: RunningBackward) -> list[Tensor]:
+        """Return the single numbers from which a plain backward starts. Other outputs may hold masks, or be used only in part."""
+        losses = [] if run.inputs else [output for output in tensors_in(run.outputs) if output.numel() == 1]
+        if self._is_scaled:  # the scale may have made an infinity, but not a NaN
+            return [loss.nan_to_num(nan=math.nan, posinf=0, neginf=0) for loss in losses if type(loss) is Tensor]
+        return losses
 
     def _is_plainly_finite(self, run: RunningBackward, returned: list[Tensor]) -> bool:
         """Return True in the usual case on the CPU, which needs no record of the question. False decides nothing."""
@@ -242,7 +251,7 @@ class NanProbe(Probe):
             # A backward that ran before the first NaN was known had no hooks, and so has nothing to add.
             if (bad is None and record.loss_was_finite) or self._has_logged_nan:
                 continue
-            if self._is_scaled:
+            if self._is_scaled and record.loss_was_finite:
                 self._search(True)
             else:
                 self._log_non_finite(record, check)
@@ -270,11 +279,6 @@ class NanProbe(Probe):
 
 def _can_read_values() -> bool:
     return not (compat.in_func_transform() or compat.is_capturing_graph())
-
-
-def _losses(run: RunningBackward) -> list[Tensor]:
-    """Return the single numbers from which a plain backward starts. Other outputs may hold masks, or be only in part used."""
-    return [] if run.inputs else [output for output in tensors_in(run.outputs) if output.numel() == 1]
 
 
 def _record(check: _Check, bad: list[int], loss: NonFiniteValue | None) -> NonFinite:

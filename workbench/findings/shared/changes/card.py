@@ -139,7 +139,7 @@ def _gaps(context: Context, finding: Changed) -> list[str]:
         gaps.append(
             "Lines were not being traced at the time, so the change is only placed between two that are known."
             if finding.conflict.route == "numpy"
-            else "A write was not seen. It came from a compiled region, C++, another thread or code that was not being recorded."
+            else "A write was not seen. It came from a compiled region, C++, another thread or code that was not being watched."
         )
     if finding.name and finding.name_is_from_source:
         gaps.append("The tensor's name was read from the source.")
