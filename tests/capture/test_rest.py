@@ -15,6 +15,7 @@ import weakref
 from functools import partial
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -127,7 +128,7 @@ AT_REST = {
     ),
     "subclass": lambda net, x: (x.as_subclass(Counting).add_(1), torch.relu_(x.as_subclass(Counting))),
     "copies": lambda net, x: pickle.loads(pickle.dumps(copy.deepcopy(net))).eval()(x).tolist(),
-    "pickled module": lambda net, x: pickle.loads(pytest.importorskip("cloudpickle").dumps(torch)) is torch,
+    "pickled module": lambda net, x: pickle.loads(cloudpickle.dumps(torch)) is torch,
     "is a module": lambda net, x: (
         isinstance(torch, types.ModuleType) and "relu" in dir(torch) and not hasattr(torch, "no")
     ),

@@ -8,7 +8,7 @@ import torch
 from support.programs import compiled, namespace, recorded
 from support.shell import run_cells
 
-from workbench.capture import thinning
+from workbench.capture import schedule, thinning
 
 MODELS = """
     class Block(nn.Module):
@@ -60,10 +60,21 @@ def bytes_by_hooks(model, inputs):
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_saved_bytes_are_those_of_the_last_and_smaller_batch(tmp_path, micro_batches):
     scope = namespace()
-    found = modules_in_json(recorded(MODELS + LOOP.format(micro_batches=micro_batches), scope), tmp_path)
+    found = modules_in_json(recorded(MODELS + LOOP.format(micro_batches=micro_batches), scope, all=True), tmp_path)
     expected = bytes_by_hooks(scope["model"], [torch.randn(3, 2, 6) for _ in range(micro_batches)])
     assert [(name, entry["saved_bytes"]) for name, entry in found.items()] == list(expected.items())
     assert {(entry["iteration"], entry["gradient_norm"]) for entry in found.values()} == {(19, None)}
+
+
+def test_when_the_budget_runs_out_saved_bytes_are_those_of_the_iteration_that_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "SHARE", 0)
+    monkeypatch.setattr(schedule, "ALLOWANCE", 0.03)
+    scope = namespace()
+    found = modules_in_json(recorded(MODELS + LOOP.format(micro_batches=3), scope), tmp_path)
+    (iteration,) = {entry["iteration"] for entry in found.values()}
+    assert iteration < 19
+    expected = bytes_by_hooks(scope["model"], [torch.randn(8, 2, 6) for _ in range(3)])
+    assert {name: entry["saved_bytes"] for name, entry in found.items()} == expected
 
 
 @pytest.mark.parametrize("is_thinned", [False, True])
