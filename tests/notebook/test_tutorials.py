@@ -14,7 +14,7 @@ LESSONS = {
         "is about to change model.lstm.weight_ih_l0.*through model.hidden",
         r"fell from \d\.\d+ to 0\.00",
     ],
-    "4-rollout-encoder": ["iteration 0 (→|->) 14", "No autograd fault"],
+    "4-rollout-encoder": ["step 0 (→|->) 14", "No autograd fault"],
     "5-rainfall-runoff": ["queue was changed", r"found: \['0.30', '0.70'\]"],
     "6-silent-faults": ["gate was changed", r"off by \d\d+%", "shared with NumPy", "No autograd fault"],
     "7-gan-step-order": ["again from the current weights", "detach cuts generator off from the loss"],

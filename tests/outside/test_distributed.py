@@ -91,7 +91,9 @@ def test_a_healthy_run_is_unchanged(torchrun, tmp_path, kind):
     plain, watched = torchrun("train.py", kind), torchrun(*WATCHED, "train.py", kind)
     assert (plain.returncode, watched.returncode, watched.stdout.split()[-1]) == (0, 0, plain.stdout.split()[-1])
     for rank in (0, 1):
-        assert str(api.load(tmp_path / f"run.rank{rank}.trace")).endswith("3 backwards over 3 iterations.")
+        summary = str(api.load(tmp_path / f"run.rank{rank}.trace")).splitlines()[0]
+        assert summary.startswith("No autograd fault seen")
+        assert summary.endswith("3 backwards over 3 iterations.")
 
 
 def test_a_sharded_run_with_a_nan_outlives_every_option(tmp_path):
