@@ -31,6 +31,14 @@ class GlancedBackward(NamedTuple):
     """How many calls had been watched as it began. A hook adds to them."""
 
 
+class _Marks(NamedTuple):
+    """The lengths of two tables, and the number of watched calls, as a backward began."""
+
+    edges: int
+    module_calls: int
+    calls: int
+
+
 class Backwards(RecorderPart):
     def __init__(self, parts: Parts, probes: Probes, rounds: Rounds) -> None:
         super().__init__(parts)
@@ -38,19 +46,18 @@ class Backwards(RecorderPart):
         self._rounds = rounds
         self._running: list[RunningBackward] = []
         self._glances = Glances(parts, probes)
-        self._marks: tuple[int, int, int] | None = None
-        """If the running backward may serve for glances: the lengths of two tables and the watched calls, as it began."""
+        self._marks: _Marks | None = None
+        """Is set if the running backward may serve for glances."""
 
     def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward | GlancedBackward:
         """Look at the graph that a backward is about to run. `args` are those of the engine."""
-        outputs, gradients, _, create_graph = args[:4]
+        outputs = args[0]
         if self._schedule.is_resting and _is_plain(args) and self._ends_a_round():
             location = self._position.locate(frame)
             if glance := self._glances.begin(outputs[0], (location, self._rounds.path), self._rounds.first):
                 return GlancedBackward(glance, location, frame, args, self._schedule.calls)
         else:
-            operands = nodes_of_outputs(outputs) + nodes_of(tensors_in(gradients) if create_graph else [])
-            location = self._position.locate(frame, operands)
+            location = self._position.locate(frame, _operands(args))
         return self._walk(location, frame, args, self._log.now())
 
     def end_glance(self, glanced: GlancedBackward, error: BaseException | None) -> None:
@@ -71,16 +78,14 @@ class Backwards(RecorderPart):
             self.release(run)
 
     def _walk(self, location: Location, frame: FrameType, args: tuple[Any, ...], time: int) -> RunningBackward:
-        outputs, gradients, retain_graph, create_graph, inputs = args[:5]
+        outputs, _, retain_graph, create_graph, inputs = args[:5]
         roots = nodes_of_outputs(outputs)
-        operands = roots + nodes_of(tensors_in(gradients)) if create_graph else roots
         self._position.loops.note_training(location)
         self._graphs.live_tensors.catch_up(False)
         is_repeatable = _is_plain(args) and self._graphs.nodes.is_untouched_from(self._rounds.first)
-        marks = (len(self._log.rows["edges"]), len(self._log.rows["module_calls"]), self._schedule.calls)
-        with_saves = (
-            retain_graph or self._schedule.can_afford_more()
-        )  # only the explorer needs those of a healthy graph
+        marks = _Marks(len(self._log.rows["edges"]), len(self._log.rows["module_calls"]), self._schedule.calls)
+        # Only the explorer needs the saved tensors of a healthy graph.
+        with_saves = retain_graph or self._schedule.can_afford_more()
         graph = walk_backward(self._graphs.nodes, time, roots, inputs, with_saves)
         if with_saves:
             self._schedule.calls += min(len(graph.runs), SAVES_PER_WALK)  # reading one costs about as much as a call
@@ -95,7 +100,7 @@ class Backwards(RecorderPart):
             run.thread = outer.thread
         else:
             self._position.stacks.backward_thread = get_ident()
-            self._graphs.other_threads.backward_roots = operands
+            self._graphs.other_threads.backward_roots = _operands(args)
         self._running.append(run)
         running_graphs[id(run)] = RunningGraph(run.thread, graph.walk.ids)
         self._position.enclosing_sites.append(location.site)
@@ -137,10 +142,10 @@ class Backwards(RecorderPart):
         if error is None:
             self._probes.tell(Probe.after_backward, run, returned)
         if self._ends_a_round():
-            if (
-                self._marks and error is None and run.roots and self._marks[-1] == self._schedule.calls
-            ):  # it ran no hooks
-                self._glances.remember(run, (run.location, self._rounds.path), self._rounds.first, *self._marks[:2])
+            marks = self._marks
+            if marks and error is None and run.roots and marks.calls == self._schedule.calls:  # it ran no hooks
+                way = (run.location, self._rounds.path)
+                self._glances.remember(run, way, self._rounds.first, marks.edges, marks.module_calls)
             self._rounds.begin_next()
 
     def _adopt_derivatives(self, run: RunningBackward, returned: list[Any], made_nodes_here: bool) -> None:
@@ -175,6 +180,13 @@ class Backwards(RecorderPart):
             self._graphs.other_threads.backward_roots = []
         while run.clean_ups:
             run.clean_ups.pop()()
+
+
+def _operands(args: tuple[Any, ...]) -> list[compat.Node]:
+    """Return the nodes that a backward starts from. With `create_graph`, those of the given gradients count too."""
+    outputs, gradients, _, create_graph = args[:4]
+    roots = nodes_of_outputs(outputs)
+    return roots + nodes_of(tensors_in(gradients)) if create_graph else roots
 
 
 def _is_plain(args: tuple[Any, ...]) -> bool:

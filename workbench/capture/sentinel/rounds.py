@@ -25,6 +25,7 @@ _SECONDS_OF_A_DEAR_SEARCH = 0.002
 _ROUNDS_BETWEEN_TASKS = 16
 _EVER_NEW = 32
 """After so many new graphs in a row, the next are compared only now and then."""
+_ROUNDS_BETWEEN_COMPARISONS = 16
 _NODES_FOR_A_ROUND = 256
 """What remembering a round costs besides its nodes."""
 
@@ -70,7 +71,7 @@ class Rounds(RecorderPart):
             else:
                 schedule.note_new(signature)
         elif schedule.is_long_run and is_whole:
-            is_worth_it = self._new_in_a_row < _EVER_NEW or self._new_in_a_row % _ROUNDS_BETWEEN_TASKS == 0
+            is_worth_it = self._new_in_a_row < _EVER_NEW or self._new_in_a_row % _ROUNDS_BETWEEN_COMPARISONS == 0
             is_known = is_worth_it and self._remember(self._signature(graph, site))
             self._new_in_a_row = 0 if is_known else self._new_in_a_row + 1
             if not is_known:
