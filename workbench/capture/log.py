@@ -29,8 +29,9 @@ _LASTING_NOTES = [
     "modules",
     "carriers",
     "aliases",
+    "sharers",
+    "derivatives_by_parameters",
 ]
-_LASTING_NOTES += ["sharers", "derivatives_by_parameters"]
 """The graphs that outlive a recording refer to these."""
 
 

@@ -38,7 +38,7 @@ def coverage_of(run: Run) -> list[Coverage]:
             Coverage(check, () if obstacle else whole, (obstacle,) if obstacle else _blind_spots(run, check))
         )
     watched = _watched_iterations(run) if whole else ()
-    rest = ("the other iterations, in which the loop had settled. --all watches them too",) if _has_rested(run) else ()
+    rest = ("the other iterations, in which the loop had settled. --all watches them too",) if _rests(run) else ()
     return [*entries, Coverage(_EVERY_LINE, watched, rest + _blind_spots(run, _EVERY_LINE))]
 
 
@@ -50,7 +50,7 @@ def sentences(run: Run) -> str:
         return "No backward ran, so the only checks were for writes that autograd refuses and for graphs that pile up."
     where = "Every iteration was" if len(run.iterations.numbers) else "The run was"
     told = [f"{where} checked for {listed(done, len(done))}."]
-    if _has_rested(run):
+    if _rests(run):
         watched = sum(last - first + 1 for first, last in _watched_iterations(run))
         told.append(f"Each call to torch was watched in {count(watched, 'iteration')}; --all does that in every one.")
     left_out += _blind_spots(run, "non_finite")
@@ -84,8 +84,9 @@ def _blind_spots(run: Run, check: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(spots[gap.reason] for gap in run.notes.gaps if gap.reason in spots))
 
 
-def _has_rested(run: Run) -> bool:
-    return any(rest.end > run.notes.start for rest in run.notes.rests)
+def _rests(run: Run) -> list[tuple[int, int]]:
+    """Return the start and the end of each rest that reaches into this recording."""
+    return [(rest.start, rest.end) for rest in run.notes.rests if rest.end > run.notes.start]
 
 
 def _watched_iterations(run: Run) -> tuple[tuple[int, int], ...]:
@@ -93,8 +94,7 @@ def _watched_iterations(run: Run) -> tuple[tuple[int, int], ...]:
     iterations = run.iterations
     if not len(iterations.numbers):
         return ()
-    rests = [(rest.start, rest.end) for rest in run.notes.rests if rest.end > run.notes.start]
-    edges = np.array([0, *(time for rest in rests for time in rest), NEVER]).reshape(-1, 2)
+    edges = np.array([0, *(time for rest in _rests(run) for time in rest), NEVER]).reshape(-1, 2)
     firsts = iterations.starts.searchsorted(edges[:, 0])
     lasts = iterations.starts.searchsorted(edges[:, 1]) - 1
     numbers = iterations.numbers.tolist()

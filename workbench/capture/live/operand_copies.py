@@ -79,9 +79,8 @@ class OperandCopies:
     def forget(self, nodes: Iterable[int]) -> None:
         for node in self.by_node.keys() & nodes:
             del self.by_node[node]
-        if (
-            len(self.by_node) < _FEW
-        ):  # the graphs of an agent's actions die without a backward, and their operands with them
+        # The graphs of an agent's actions die without a backward, and their operands with them.
+        if len(self.by_node) < _FEW:
             self.by_node = {
                 node: copies for node, copies in self.by_node.items() if not all(map(OperandCopy.is_gone, copies))
             }

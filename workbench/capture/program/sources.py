@@ -22,7 +22,7 @@ class CodeOrigin(NamedTuple):
     line_offset: int
     user: bool
     internal: bool
-    """RecorderPart of torch or of the workbench."""
+    """Part of torch or of the workbench."""
 
 
 def origin_of(frame: FrameType, find_cell: CellFinder | None) -> CodeOrigin:
