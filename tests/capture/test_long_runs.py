@@ -78,6 +78,56 @@ with workbench.record():
     assert python(tmp_path, "deep.py", is_warm=True).returncode == 0
 
 
+ON_A_SMALL_STACK = """
+import math, threading, torch, workbench
+from workbench.capture import schedule
+from workbench.capture.hooks import mode
+from workbench.capture.live import deep_graphs
+from workbench.capture.sentinel import rounds
+
+deep_graphs.SAFE_DEPTH, mode._CALLS_BETWEEN_TASKS = 500, 256
+schedule._SECONDS_PER_CALL, schedule.SHARE, rounds._SECONDS_OF_A_DEAR_SEARCH = 1, 0, math.inf
+w = torch.nn.Parameter(torch.ones(()))
+opt = torch.optim.SGD([w], lr=0)
+
+def chain(y, length, in_place=False):
+    for _ in range(length):
+        y = y.add_(w) if in_place else y * w
+    return y
+
+def train():
+    total = w * 0
+    for step in range({steps}):
+        opt.zero_grad()
+        {body}
+        opt.step()
+
+def check():
+    with workbench.record() as recording:
+        train()
+    print(bool(recording.report._explanation.run.notes.rests))
+
+threading.stack_size(1 << 19)
+threading.Thread(target=check).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "body"),
+    [
+        (16, "chain(w, 5_000).backward()"),
+        (16, "unused = chain(w, 5_000); w.exp().backward(inputs=[w])"),
+        (16, "chain(w * 1, 5_000, in_place=True); w.exp().backward()"),
+        (9_500, "loss = w.exp(); total += loss; loss.backward()"),
+    ],
+    ids=["the loss's", "an unused one", "one of writes", "one that grows slowly"],
+)
+def test_a_deep_graph_is_safe_to_free_at_rest_too(tmp_path, steps, body):
+    (tmp_path / "deep.py").write_text(ON_A_SMALL_STACK.format(steps=steps, body=body))
+    ended = python(tmp_path, "deep.py", is_warm=True)
+    assert (ended.returncode, ended.stdout) == (0, "True\n")
+
+
 @pytest.mark.parametrize(("line", "thinned"), [("y = y + 1", False), ("y = w + 1", True)])
 def test_graphs_without_a_backward_are_thinned_unless_they_are_one_that_still_grows(monkeypatch, line, thinned):
     monkeypatch.setattr(thinning, "THIN_AT", 1 << 20)

@@ -307,7 +307,11 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
             self._log_checkpointed(name, kind, args, kwargs, result, location, nodes_made)
         if self._graphs.silent.exposed and self._log.on_recorded_thread():
             self.line_tracer.update(frame, location.site)
-        if not schedule.calls % _CALLS_BETWEEN_TASKS and not schedule.is_resting:
+        if schedule.calls % _CALLS_BETWEEN_TASKS:
+            return
+        if schedule.is_resting:  # thinning has to wait until the round has its sites
+            self._periodic_tasks.walk_new_graphs()
+        else:
             self._periodic_tasks.run()
 
     def _before(self, func: Any, kind: CallKind, args: Any, kwargs: Any, location: Location) -> Any:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from workbench.capture.compat import Node
 
 BLOCK_BITS = 10
+SAFE_DEPTH = 8_000
+"""How many nodes may be looked at before a walk has to make them safe in this way."""
 _KEY = "autograd-workbench inputs"
 
 _waiting: list[list[Node]] = []

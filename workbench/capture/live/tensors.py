@@ -153,8 +153,8 @@ class LiveTensors:
             return list(self.survivors.values())
 
     def roots(self, since: Bookmark | None = None) -> list[compat.Node]:
-        """Return the nodes of all the tensors, or of those that have come since a bookmark."""
-        tensors = self.tensors() if since is None else self.tensors_since(since)
+        """Return the nodes of all the tensors, or of those that have been seen since a bookmark."""
+        tensors = self.tensors() if since is None else self.tensors_since(since, exactly=False)
         # A large graph keeps most of its results alive, so the common case of `node_of` is spelt out.
         nodes = [
             tensor.grad_fn if compat.viewed_tensor(tensor) is None else compat.node_of(tensor) for tensor in tensors

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.compat import Node
+from workbench.capture.live import deep_graphs
 from workbench.capture.live.nodes import NodeStretch
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Glance, Probe, Probes, RunningBackward
@@ -86,6 +87,8 @@ class Glances(RecorderPart):
         start = node_id(first)
         ids = run.graph.walk.ids
         if self._match or not all(node >= start or TEMPORARY_LEAVES < node < 0 for node in ids.values()):
+            return
+        if len(ids) > deep_graphs.SAFE_DEPTH:  # only a walk makes so large a graph safe to free
             return
         self._known_nodes += self._graphs.nodes.end() - first
         if self._known_nodes > _MOST_NODES:

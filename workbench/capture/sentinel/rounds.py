@@ -93,6 +93,8 @@ class Rounds(RecorderPart):
         if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
             self._find_new_tensors(exactly=False)
             self._periodic_tasks.run()
+        elif schedule.is_resting:
+            self._periodic_tasks.walk_new_graphs()
         self._first_module_call = len(self._log.rows["module_calls"])
 
     def is_too_long(self) -> bool:
@@ -161,6 +163,7 @@ class Rounds(RecorderPart):
             seconds = perf_counter() - began
             if seconds > _SECONDS_OF_A_DEAR_SEARCH:  # a program that often needs one is watched at less cost
                 self._schedule.budget.gain(seconds)
+            self._periodic_tasks.walk_new_graphs()
 
 
 def _agreement(operations: Rows, known: _Round) -> int:
