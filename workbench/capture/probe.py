@@ -40,6 +40,8 @@ class RunningBackward:
     outputs: Sequence[Any]
     inputs: Sequence[Any]
     """What the gradients are asked for. Empty for a plain backward."""
+    loss: float | None
+    """The single number from which a plain backward starts, if that is on the CPU."""
     thread: int = field(default_factory=get_ident)
     """The thread that started it, or that started the outermost backward around it."""
     next_number: int = field(default_factory=next_sequence_nr)
@@ -55,10 +57,12 @@ class RunningBackward:
 
 
 class Glance(NamedTuple):
-    """A plain backward at rest, whose graph is exactly that of an earlier one."""
+    """A plain backward on the CPU and at rest, whose graph is exactly that of an earlier one."""
 
     time: int
-    loss: Tensor
+    site: int
+    loss: float
+    root: Node
     leaves: list[Tensor]
     weights: list[int]
     nodes: list[int]
@@ -88,6 +92,9 @@ class TorchCall(NamedTuple):
 
 
 class Probe(RecorderPart):
+    allows_glances = False
+    """Set this if the probe looks at backwards, and can do without those of a settled loop. Or else see `before_glance`."""
+
     def begin(self, options: Options) -> None:
         """A recording begins. This comes again for each one that begins within it."""
 
@@ -103,8 +110,14 @@ class Probe(RecorderPart):
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """A call or a step is about to write to these tensors."""
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
-        """A call that is no step has written to a tensor."""
+    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int) -> None:
+        """A call that is no step has written to a tensor. One of the next two follows, unless autograd has tracked it."""
+
+    def after_update_by_hand(self, moment: Moment, weight: int) -> None:
+        """That tensor is a weight."""
+
+    def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
+        """That tensor is no weight, and so may be a gradient."""
 
     def before_backward(self, run: RunningBackward) -> None:
         """The graph has been walked, and the engine is about to run it."""
@@ -131,7 +144,7 @@ class Probe(RecorderPart):
         """The trace is about to be taken. These are the variables that the program has left."""
 
 
-_EVENTS = [event for name, event in vars(Probe).items() if not name.startswith("_")]
+_EVENTS = [event for name, event in vars(Probe).items() if callable(event) and not name.startswith("_")]
 
 
 class Probes:
@@ -142,7 +155,8 @@ class Probes:
 
     def add(self, probe: Probe) -> None:
         events = [event for event in _EVENTS if getattr(type(probe), event.__name__) is not event]
-        if Probe.before_backward in events or Probe.after_backward in events:
+        looks_at_backwards = Probe.before_backward in events or Probe.after_backward in events
+        if looks_at_backwards and not probe.allows_glances:
             events.append(Probe.before_glance)
         for event in dict.fromkeys(events):
             self._listeners[event].append(getattr(probe, event.__name__))

@@ -181,7 +181,12 @@ class Writes(RecorderPart):
         is_versioned_weight = weight != NONE and not flags & _UNVERSIONED
         if is_versioned_weight and not self._graphs.weights.advance(weight, tensor, before, after, time):
             flags |= _UNVERSIONED
-        self._probes.tell(Probe.after_write, Moment(time, site), write.name, tensor, weight, nodes_made > 0)
+        moment = Moment(time, site)
+        self._probes.tell(Probe.after_write, moment, write.name, tensor, weight)
+        if not nodes_made and weight != NONE:
+            self._probes.tell(Probe.after_update_by_hand, moment, weight)
+        elif not nodes_made:
+            self._probes.tell(Probe.after_plain_write, moment, write.name, storage)
         call = self._log.word(write.name)
         row = _write_row(time, time, 1, site, call, storage, weight, before, after, flags, nodes_made)
         self._log.rows["writes"].frombytes(row)

@@ -31,10 +31,10 @@ from workbench.capture.hooks.threads import Threads
 from workbench.capture.hooks.tripwires import Tripwires
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.periodic import PeriodicTasks
-from workbench.capture.probe import Probe, Probes
+from workbench.capture.probe import Probe, Probes, RunningBackward
 from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.stacks import Location
-from workbench.capture.sentinel.backward import Backwards, GlancedBackward
+from workbench.capture.sentinel.backward import Backwards
 from workbench.capture.sentinel.rounds import Rounds
 from workbench.capture.sentinel.steps import Steps
 from workbench.trace.records import Gap
@@ -110,7 +110,7 @@ class Patches(RecorderPart):
             patch.undo()
 
     def _on_turn(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
-        if loop.trains:
+        if loop.trains and not self._schedule.is_resting:
             self._tripwires.note_turn(location, loop.call.depth)
         if not loop.in_module:
             self._guard.run(self._probes.tell, Probe.on_turn, loop, location, frame, time)
@@ -126,19 +126,9 @@ class Patches(RecorderPart):
         run = guard.run(self._backwards.begin, caller, args)
         if run is None:
             return original(*args, **kwargs)
-        if isinstance(run, GlancedBackward):
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                guard.run(self._backwards.end_glance, run, error)
-                raise
-            else:
-                guard.run(self._backwards.end_glance, run, None)
-                return result
-            finally:
-                del run
         try:
-            guard.run(self._probes.tell, Probe.before_backward, run)
+            if type(run) is RunningBackward:
+                guard.run(self._probes.tell, Probe.before_backward, run)
             result = original(*args, **kwargs)
         except BaseException as error:
             guard.run(self._backwards.end, run, None, error)
@@ -147,9 +137,10 @@ class Patches(RecorderPart):
             guard.run(self._backwards.end, run, result, None)
             return result
         finally:
-            self._backwards.release(run)
-            if not self._graphs.silent.exposed:
-                self._mode.line_tracer.stop()
+            if type(run) is RunningBackward:
+                self._backwards.release(run)
+                if not self._graphs.silent.exposed:
+                    self._mode.line_tracer.stop()
             del run  # a traceback keeps this frame, which must not keep the graph
 
     def _around_compiled(self, original: Function) -> Function:

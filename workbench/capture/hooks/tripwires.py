@@ -169,7 +169,7 @@ class Tripwires(RecorderPart):
 
     def note_turn(self, location: Location, depth: int) -> None:
         """Have the recorder look, also at rest, at the location at which a loop of this depth has gone round."""
-        if self.wires.are_laid and not self._schedule.is_resting:
+        if self.wires.are_laid:
             place = self._first_place(location.chain[depth:])
             if place is None:
                 self._unwired_turn = next_sequence_nr()

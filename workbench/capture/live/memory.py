@@ -13,6 +13,8 @@ from torch import Tensor
 
 from workbench.capture import compat
 
+_item = Tensor.item  # to look it up each time would pass a wire
+
 
 class Geometry(NamedTuple):
     """Where a tensor's elements lie in its storage, in bytes. The last axis runs over the bytes of one element."""
@@ -98,6 +100,15 @@ def can_read_values(tensor: Tensor) -> bool:
 def can_read_storage(storage: torch.UntypedStorage, geometry: Geometry) -> bool:
     """Return whether this part of a storage may be read right now."""
     return storage.nbytes() >= geometry.end and not compat.is_capturing_graph()
+
+
+def number_on_cpu(value: object) -> float | None:
+    """Return the single number in a tensor, or None if reading it would wait for a device or could be noticed."""
+    if type(value) is not Tensor or not value.is_cpu or compat.has_dispatch_modes() or compat.is_jit_tracing():
+        return None
+    if not value.dtype.is_floating_point or not compat.is_one_readable_piece(value) or value.numel() != 1:
+        return None
+    return _item(value)
 
 
 def may_be_shared(tensor: Tensor) -> bool:

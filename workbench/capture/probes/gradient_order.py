@@ -121,10 +121,12 @@ class GradientOrderProbe(Probe):
         if not self._backwards_left:
             self._stop()
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
-        if self._backwards_left and weight != NONE and not is_tracked:
+    def after_update_by_hand(self, moment: Moment, weight: int) -> None:
+        if self._backwards_left:
             self._note_update(weight, moment)
-        owner = self._storages.get(compat.storage_of(tensor)) if self._storages and weight == NONE else None
+
+    def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
+        owner = self._storages.get(storage)
         if owner is None:
             return
         if call.endswith(_UNSCALING):

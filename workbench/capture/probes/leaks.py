@@ -77,7 +77,8 @@ class LeakProbe(Probe):
         self._graphs.snapshot(self._position.scopes(location, frame))
 
     def _is_worth_a_look(self, loop: LiveLoop, time: int) -> bool:
-        if (loop.id, loop.iteration) in self._looked_at:
+        is_counted = loop.trains and self._schedule.is_resting  # and a search for all live tensors is dear at rest
+        if is_counted or (loop.id, loop.iteration) in self._looked_at:
             return False
         self._looked_at.add((loop.id, loop.iteration))
         is_small = nodes_before(time) - nodes_before(self._last_backward) < _MAX_SNAPSHOT_NODES

@@ -14,7 +14,7 @@ import torch
 from workbench.capture.compat import AccumulateGrad, Node
 from workbench.capture.compat import shape_of_result as _shape
 from workbench.capture.live.saves import saves_of
-from workbench.capture.probe import Glance, Probe, RunningBackward
+from workbench.capture.probe import Probe, RunningBackward
 from workbench.capture.probes.loss_forms import (
     Softmax,
     as_softmax,
@@ -47,6 +47,8 @@ class _Seen(NamedTuple):
 
 
 class LossGraphProbe(Probe):
+    allows_glances = True
+
     def begin(self, options: Options) -> None:
         self._looks: Counter[int] = Counter()
         self._told: set[tuple[str, int]] = set()
@@ -56,9 +58,6 @@ class LossGraphProbe(Probe):
         if self._looks and self._restarts_left and torch.is_grad_enabled():
             self._restarts_left -= 1
             self._looks.clear()
-
-    def before_glance(self, glance: Glance) -> bool:
-        return True
 
     def before_backward(self, run: RunningBackward) -> None:
         site = run.location.site

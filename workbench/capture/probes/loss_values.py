@@ -1,6 +1,6 @@
 """Keeps the last values of each loss, in order to tell a run that diverges from one that overflows by chance.
 
-They stay on their device until the end, so that a GPU is never waited for.
+Those on a GPU stay there until the end, so that it is never waited for.
 """
 
 import math
@@ -16,7 +16,6 @@ from workbench.capture.live.memory import can_read_values
 from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep
 from workbench.options import Options
 from workbench.trace.records import Moment, Symptom
-from workbench.trace.tables import NONE
 
 _KEPT_VALUES = 32
 """A GPU tells of an overflow some steps late, and those steps must not push out all the finite values."""
@@ -29,9 +28,9 @@ _RISE_OF_A_RANGE_TEST = 100
 
 @dataclass
 class _Course:
-    first: Tensor
+    first: Tensor | float
     began: Moment
-    last: deque[Tensor] = field(default_factory=lambda: deque(maxlen=_KEPT_VALUES))
+    last: deque[Tensor | float] = field(default_factory=lambda: deque(maxlen=_KEPT_VALUES))
 
 
 class _FirstStep(NamedTuple):
@@ -40,31 +39,36 @@ class _FirstStep(NamedTuple):
 
 
 class LossValuesProbe(Probe):
+    allows_glances = True
+
     def begin(self, options: Options) -> None:
         self._courses: dict[int, _Course] = {}
         self._first_step: _FirstStep | None = None
         self._highest_rate = 0.0
 
-    def before_glance(self, glance: Glance) -> bool:
-        """A settled loop is looked at now and then, and that is enough to see a growth of this size."""
+    def after_glance(self, glance: Glance) -> bool:
+        if glance.site in self._courses and not self._log.notes.non_finite:
+            self._courses[glance.site].last.append(glance.loss)
         return True
 
     def before_backward(self, run: RunningBackward) -> None:
-        loss = run.outputs[0]
-        if run.inputs or run.outer or self._log.notes.non_finite or (size := _size_of(loss)) is None:
+        if run.inputs or run.outer or self._log.notes.non_finite:
+            return
+        loss = _copy_of(run.outputs[0]) if run.loss is None else run.loss
+        if loss is None:
             return
         site = run.location.site
         if site not in self._courses and len(self._courses) < _MOST_SITES:
-            self._courses[site] = _Course(size, run.moment)
+            self._courses[site] = _Course(loss, run.moment)
         if site in self._courses:
-            self._courses[site].last.append(size)
+            self._courses[site].last.append(loss)
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
-        if self._first_step is None and self._courses and weight != NONE:
-            self._first_step = _FirstStep(moment, 0.0)  # an update by hand
+    def after_update_by_hand(self, moment: Moment, weight: int) -> None:
+        if self._first_step is None and self._courses:
+            self._first_step = _FirstStep(moment, 0.0)
 
     def after_step(self, step: RunningStep) -> None:
-        if self._schedule.is_resting or not isinstance(step.learning_rate, (int, float)):
+        if not isinstance(step.learning_rate, (int, float)):
             return
         if self._first_step is None or not self._first_step.rate:
             self._first_step = _FirstStep(step.moment, float(step.learning_rate))
@@ -76,8 +80,8 @@ class LossValuesProbe(Probe):
         if step and self._highest_rate > _RISE_OF_A_RANGE_TEST * step.rate:
             return  # the rate is being raised in order to see where the loss blows up
         for course in self._courses.values():
-            first = course.first.item()
-            last = [value for size in course.last if math.isfinite(value := size.item())]
+            first = float(abs(course.first))
+            last = [value for loss in course.last if math.isfinite(value := float(abs(loss)))]
             if _has_blown_up(first, last):
                 numbers = (first, last[-1], step.rate if step else 0.0)
                 self._log.symptom(Symptom("diverged", course.began, step.moment if step else None, numbers=numbers))
@@ -90,7 +94,7 @@ def _has_blown_up(first: float, last: list[float]) -> bool:
 
 
 @compat.isolated
-def _size_of(loss: object) -> Tensor | None:
+def _copy_of(loss: object) -> Tensor | None:
     if type(loss) is Tensor and can_read_values(loss) and loss.numel() == 1:
-        return loss.detach().abs()
+        return loss.detach().clone()
     return None

@@ -56,7 +56,7 @@ class MeasurementProbe(Probe):
         for tensor, weight in zip(step.parameters, step.weights, strict=True):
             self.measure(tensor, NONE, weight, step.moment.time)
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
+    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int) -> None:
         if self._log.notes.backward_count:  # before that, the model is being built
             self.measure(compat.base_of(tensor), NONE, weight, moment.time)
 

@@ -63,10 +63,10 @@ class ModesProbe(Probe):
     def after_step(self, step: RunningStep) -> None:
         self._note_update(step.weights, step.moment)
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
-        """Take the first write to a weight since a backward reached it for an update by hand."""
-        record = self._log.notes.weights[weight] if weight != NONE and not is_tracked else None
-        if record and not record.optimizer and record.last_gradient > self._last_update:
+    def after_update_by_hand(self, moment: Moment, weight: int) -> None:
+        """Count only the first write to a weight since a backward reached it."""
+        record = self._log.notes.weights[weight]
+        if not record.optimizer and record.last_gradient > self._last_update:
             self._note_update([weight], moment)
 
     def _note_update(self, weights: list[int], moment: Moment) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.live.memory import can_read_values
-from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep
+from workbench.capture.probe import Probe, RunningBackward, RunningStep
 from workbench.capture.program.scopes import Scopes
 from workbench.options import Options
 from workbench.trace.records import Moment, Symptom
@@ -29,6 +29,8 @@ _NEGLIGIBLE_RATE = 1e-6
 
 
 class UpdatesProbe(Probe):
+    allows_glances = True
+
     def begin(self, options: Options) -> None:
         self._steps: Counter[int] = Counter()
         """By the first weight of the group that is stepped."""
@@ -45,9 +47,6 @@ class UpdatesProbe(Probe):
         """For each weight, the first backward that has reached it and left no gradient."""
         self._backwards: Counter[int] = Counter()
         """By their sites."""
-
-    def before_glance(self, glance: Glance) -> bool:
-        return True
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
         self._backwards[run.location.site] += 1

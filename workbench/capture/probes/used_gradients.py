@@ -78,18 +78,19 @@ class UsedGradientsProbe(Probe):
         memories = list(map(weakref.ref, map(Tensor.untyped_storage, gradients)))
         self._last_step = _Stepped(step.moment, weights, memories, list(map(compat.counted_version, gradients)))
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
-        """Judge a write to a weight as an update by hand. Only one line's writes are compared with each other."""
-        if weight == NONE and not is_tracked and (self._last_step or self._used):
-            storage = compat.storage_of(tensor)
+    def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
+        if self._last_step or self._used:
             self._writes[storage] = self._writes.get(storage) or call.endswith(_OVERWRITING)
-        elif weight != NONE and not is_tracked:
-            used = self._used.get(weight)
-            if used and used.update.site == moment.site and not self._is_cleared(used):
+
+    def after_update_by_hand(self, moment: Moment, weight: int) -> None:
+        """Judge the gradient that an update by hand has used. Only one line's writes are compared with each other."""
+        used = self._used.get(weight)
+        if used and not self._is_cleared(used):
+            if used.update.site == moment.site:
                 self._judge(used, weight, moment)
-            elif (not used or self._is_cleared(used)) and weight in self._latest:
-                self._used[weight] = _Used(self._latest[weight], moment, version=None)
-                self._writes.pop(_address(self._latest[weight]), None)
+        elif weight in self._latest:
+            self._used[weight] = _Used(self._latest[weight], moment, version=None)
+            self._writes.pop(_address(self._latest[weight]), None)
 
     def before_backward(self, run: RunningBackward) -> None:
         """Forget the gradients that have been cleared, and note that this backward adds to the others."""

@@ -73,7 +73,7 @@ class WatchedProbe(Probe):
     def after_step(self, step: RunningStep) -> None:
         self.before_step(step)
 
-    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int, is_tracked: bool) -> None:
+    def after_write(self, moment: Moment, call: str, tensor: Tensor, weight: int) -> None:
         if compat.storage_of(tensor) in self._storages.values():
             self._sample_all(*self._position.stacks.whereabouts(), moment.time)
 

@@ -14,6 +14,8 @@ from workbench.trace.tables import NONE
 
 
 class WeightsProbe(Probe):
+    allows_glances = True
+
     def begin(self, options: Options) -> None:
         self._name_at = 0
         """The backward from which names may be searched for again. A loop that keeps making weights is searched ever less."""
@@ -54,9 +56,6 @@ class WeightsProbe(Probe):
         if not self._has_stepped and not self._log.notes.backward_count:  # a backward may never come
             self._graphs.name(self._position.scopes(step.location, step.frame))
         self._has_stepped = True
-
-    def before_glance(self, glance: Glance) -> bool:
-        return True
 
     def after_glance(self, glance: Glance) -> bool:
         for record in map(self._log.notes.weights.__getitem__, glance.weights):

@@ -21,7 +21,7 @@ from workbench.capture import compat
 from workbench.capture.log import Log, row_packer
 from workbench.capture.program.bytecode import LoopCounter, LoopSpan
 from workbench.capture.program.names import local_values
-from workbench.capture.program.stacks import Call, Location, Stacks, live_frames
+from workbench.capture.program.stacks import Call, Location, Stacks
 from workbench.trace.records import Loop, Site
 
 _LOOPS_IN_C = re.compile(r"(?:\w+\.)?(?:sum|max|min|prod|reduce|sorted|list|tuple|dict|any|all|print|next)\(|.*\bmap\(")
@@ -147,11 +147,9 @@ class Loops:
             records.append(Loop(self._stacks.frame(call, span.start), call.depth, "", in_module))
         return self._loops[call, span]
 
-    def _read_counter(self, loop: LiveLoop, location: Location, frame: FrameType) -> int | None:
+    def _read_counter(self, loop: LiveLoop, frame: FrameType) -> int | None:
         """Return the value of the variable that counts a loop, if any of its candidates holds a whole number."""
-        own: FrameType | None = frame
-        if frame.f_trace is not loop.call:
-            own = next((live for outer, live in live_frames(location, frame) if outer.call is loop.call), None)
+        own = loop.call.frame_from(frame)
         variables = local_values(own) if own else {}
         for counter in loop.counters:
             value: Any = variables.get(counter.name)
@@ -234,7 +232,7 @@ class Loops:
             is_first |= self._begin_outer_loops_that_moved(loop, location, frame, time)
         self._log.rows["turns"].frombytes(_iteration_row(time, loop.id, loop.total_iterations, is_first))
         if loop.counters:
-            self._log_counter(loop, self._read_counter(loop, location, frame), location, time)
+            self._log_counter(loop, self._read_counter(loop, frame), location, time)
         loop.total_iterations += 1
         loop.iteration = 0 if is_first else loop.iteration + 1
         if self.on_turn:
@@ -258,7 +256,7 @@ class Loops:
 
     def _has_gone_round(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> bool:
         """Return whether a loop's variable has changed, and not by a line between its last reading and this place."""
-        value = None if loop.value is None else self._read_counter(loop, location, frame)
+        value = None if loop.value is None else self._read_counter(loop, frame)
         if value is None or value == loop.value:
             return False
         here = location.chain[loop.call.depth].offset

@@ -107,6 +107,15 @@ class Call:
         """Return False, because a debugger that steps out into a frame traces it only if its `f_trace` is false."""
         return False
 
+    def frame_from(self, frame: FrameType | None) -> FrameType | None:
+        """Return the frame that has this mark, at or above one that was just located."""
+        while frame is not None:
+            mark: Any = frame.f_trace
+            if mark is self or (type(mark) is _MarkOverTracer and mark.call is self):
+                break
+            frame = frame.f_back
+        return frame
+
     def location(self, lasti: int) -> "Location":
         """Return the location for a frame's `f_lasti`. Several of those can stand for one instruction."""
         if lasti not in self.locations:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from workbench.capture import compat
 from workbench.capture.live.backward_graph import nodes_of_outputs, walk_backward
+from workbench.capture.live.memory import number_on_cpu
 from workbench.capture.live.nodes import SAVES_PER_WALK
 from workbench.capture.live.other_threads import nodes_of
 from workbench.capture.live.saves import RunningGraph, running_graphs, tensors_in
@@ -22,7 +23,7 @@ from workbench.trace.tables import FIRST_TIME, NEVER
 _backward_row = row_packer("backwards")
 
 
-class GlancedBackward(NamedTuple):
+class _Glanced(NamedTuple):
     glance: Glance
     location: Location
     frame: FrameType
@@ -49,18 +50,25 @@ class Backwards(RecorderPart):
         self._marks: _Marks | None = None
         """Is set if the running backward may serve for glances."""
 
-    def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward | GlancedBackward:
+    def begin(self, frame: FrameType, args: tuple[Any, ...]) -> RunningBackward | _Glanced:
         """Look at the graph that a backward is about to run. `args` are those of the engine."""
         outputs = args[0]
         if self._schedule.is_resting and _is_plain(args) and self._ends_a_round():
             location = self._position.locate(frame)
-            if glance := self._glances.begin(outputs[0], (location, self._rounds.path), self._rounds.first):
-                return GlancedBackward(glance, location, frame, args, self._schedule.calls)
+            if glance := self._glances.begin(outputs[0], location, self._rounds.path, self._rounds.first):
+                return _Glanced(glance, location, frame, args, self._schedule.calls)
         else:
             location = self._position.locate(frame, _operands(args))
         return self._walk(location, frame, args, self._log.now())
 
-    def end_glance(self, glanced: GlancedBackward, error: BaseException | None) -> None:
+    def end(self, run: RunningBackward | _Glanced, result: object, error: BaseException | None) -> None:
+        """Log a backward that has returned or raised."""
+        if isinstance(run, _Glanced):
+            self._end_glance(run, error)
+        else:
+            self._end_walked(run, result, error)
+
+    def _end_glance(self, glanced: _Glanced, error: BaseException | None) -> None:
         """Log a backward that was only glanced at, or else take the full look after all."""
         glance, location, frame, args, calls = glanced
         schedule = self._schedule
@@ -73,7 +81,7 @@ class Backwards(RecorderPart):
             return
         run = self._walk(location, frame, args, glance.time)
         try:
-            self.end(run, None, error)
+            self._end_walked(run, None, error)
         finally:
             self.release(run)
 
@@ -92,7 +100,8 @@ class Backwards(RecorderPart):
         leaves = [leaf for leaf in graph.walk.held_leaves if graph.targets is None or leaf.accumulator in graph.targets]
         outer = self._outer_backward() if compat.inside_backward() else None
         flags = (bool(retain_graph), bool(create_graph))
-        run = RunningBackward(location, frame, roots, *flags, graph, leaves, outer, outputs, inputs)
+        loss = number_on_cpu(outputs[0]) if len(outputs) == 1 and not inputs else None
+        run = RunningBackward(location, frame, roots, *flags, graph, leaves, outer, outputs, inputs, loss)
         if self._ends_a_round():
             self._rounds.look_at(graph, location.site)
             self._marks = marks if is_repeatable and self._schedule.is_resting else None
@@ -115,8 +124,7 @@ class Backwards(RecorderPart):
     def _ends_a_round(self) -> bool:
         return not compat.inside_backward() and self._log.on_recorded_thread()
 
-    def end(self, run: RunningBackward, result: object, error: BaseException | None) -> None:
-        """Log a backward that has returned or raised."""
+    def _end_walked(self, run: RunningBackward, result: object, error: BaseException | None) -> None:
         graphs = self._graphs
         made_nodes_here = compat.next_sequence_nr() > run.next_number
         returned = tensors_in(result)
@@ -144,8 +152,7 @@ class Backwards(RecorderPart):
         if self._ends_a_round():
             marks = self._marks
             if marks and error is None and run.roots and marks.calls == self._schedule.calls:  # it ran no hooks
-                way = (run.location, self._rounds.path)
-                self._glances.remember(run, way, self._rounds.first, marks.edges, marks.module_calls)
+                self._glances.remember(run, self._rounds.path, self._rounds.first, marks.edges, marks.module_calls)
             self._rounds.begin_next()
 
     def _adopt_derivatives(self, run: RunningBackward, returned: list[Any], made_nodes_here: bool) -> None:

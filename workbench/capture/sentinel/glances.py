@@ -18,9 +18,11 @@ from torch import Tensor
 from workbench.capture import compat
 from workbench.capture.compat import Node
 from workbench.capture.live import deep_graphs
+from workbench.capture.live.memory import number_on_cpu
 from workbench.capture.live.nodes import NodeStretch
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.probe import Glance, Probe, Probes, RunningBackward
+from workbench.capture.program.stacks import Location
 from workbench.trace.tables import FIRST_TIME, TEMPORARY_LEAVES, Ints, node_id
 
 _MOST_NODES = 1 << 18
@@ -52,15 +54,16 @@ class Glances(RecorderPart):
         self._match: tuple[Repeatable, Ints] | None = None
         """What the running backward repeats, with the numbers for this round."""
 
-    def begin(self, loss: Tensor, way: Hashable, first: int) -> Glance | None:
+    def begin(self, loss: Tensor, location: Location, path: int, first: int) -> Glance | None:
         """Return a glance at the graph of the round that began at the position `first`, if that may be enough.
 
-        `way` tells by which lines the program has come here.
+        `path` tells by which lines the program has come here.
         """
         self._match = None
-        if not self._known or loss.grad_fn is None or not self._graphs.nodes.is_untouched_from(first):
+        root = loss.grad_fn
+        if not self._known or root is None or not self._graphs.nodes.is_untouched_from(first):
             return None
-        nodes, outline = self._outline(loss.grad_fn, way, first)
+        nodes, outline = self._outline(root, (location, path), first)
         known = self._known.get(outline)
         if known is None:
             return None
@@ -69,7 +72,11 @@ class Glances(RecorderPart):
             return None
         numbers = known.numbers + known.are_times * node_id(first)
         self._match = (known, numbers)
-        glance = Glance(self._log.now(), loss, leaves, known.weights, numbers[known.parts[0]].tolist())
+        value = number_on_cpu(loss)
+        if value is None:
+            return None
+        ids = numbers[known.parts[0]].tolist()
+        glance = Glance(self._log.now(), location.site, value, root, leaves, known.weights, ids)
         return glance if self._probes.all_agree(Probe.before_glance, glance) else None
 
     def log(self, glance: Glance, first: int) -> None:
@@ -80,9 +87,7 @@ class Glances(RecorderPart):
         self._log.rows["edges"].frombytes(numbers[edges].tobytes())
         self._log.rows["module_calls"].frombytes(numbers[module_calls].tobytes())
 
-    def remember(
-        self, run: RunningBackward, way: Hashable, first: int, edges_from: int, module_calls_from: int
-    ) -> None:
+    def remember(self, run: RunningBackward, path: int, first: int, edges_from: int, module_calls_from: int) -> None:
         """Keep what a plain backward at rest has just logged, in two tables from these places on, unless that is known."""
         start = node_id(first)
         ids = run.graph.walk.ids
@@ -94,7 +99,7 @@ class Glances(RecorderPart):
         if self._known_nodes > _MOST_NODES:
             self._known.clear()
             self._known_nodes = 0
-        nodes, outline = self._outline(run.roots[0], way, first)
+        nodes, outline = self._outline(run.roots[0], (run.location, path), first)
         leaves: dict[int, Node] = {position: node for position, node in enumerate(nodes) if ids[node] < 0}
         operations = [ids[node] for node in nodes if ids[node] > 0]
         edges = self._log.rows["edges"][edges_from:]

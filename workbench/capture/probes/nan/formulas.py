@@ -16,8 +16,8 @@ from workbench.capture.live.saves import saves_of
 
 _FLOAT = torch.float32
 _FORM = attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
-_WITH_GRAPH = (_FLOAT, True, False, True)
-_USUAL_FORMS = {_WITH_GRAPH, (_FLOAT, True, False, False), (torch.float64, True, False, False)}
+_USUAL_FORMS = {(_FLOAT, True, False, False), (torch.float64, True, False, False)}
+_sum, _item = Tensor.sum, Tensor.item  # to look them up each time would pass a wire
 _HUGE = 1e25
 """A scaled gradient of this size may overflow even in float32."""
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -69,11 +69,9 @@ def are_plainly_finite(tensors: Sequence[Any]) -> bool:
     """Return True for finite tensors of the usual sort on the CPU. This takes no loop in Python. False decides nothing."""
     if set(map(type, tensors)) != {Tensor} or compat.has_dispatch_modes():
         return False
-    forms = set(map(_FORM, tensors))
-    if not forms <= _USUAL_FORMS or not compat.have_memory(tensors):
+    if not _USUAL_FORMS.issuperset(map(_FORM, tensors)) or not compat.have_memory(tensors):
         return False
-    values = map(Tensor.detach, tensors) if _WITH_GRAPH in forms else tensors
-    return math.isfinite(sum(map(Tensor.item, map(Tensor.sum, values))))
+    return math.isfinite(sum(map(_item, map(_sum, tensors))))
 
 
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:

@@ -148,7 +148,8 @@ class NanProbe(Probe):
         self._loss_origin = self._values.origin_of(tensors_in(run.outputs)) if is_search else None
         self._doubts_loss = not self._is_done
         if self._doubts_loss and self._loss_origin is None and (is_search or not compat.uses_gpu()):
-            self._doubts_loss = bool(non_finite(self._losses(run)))
+            is_plainly_finite = run.loss is not None and math.isfinite(run.loss)
+            self._doubts_loss = not is_plainly_finite and bool(non_finite(self._losses(run)))
             if self._doubts_loss:
                 scopes = self._position.scopes(run.location, run.frame)
                 self._loss_origin = first_saved(run.graph.runs, self._graphs.nodes, scopes)
@@ -185,9 +186,9 @@ class NanProbe(Probe):
     def before_glance(self, glance: Glance) -> bool:
         self._doubts_loss = False
         self._loss_origin = None
-        if self._unread or self._already_bad or compat.uses_gpu() or not _can_read_values():
+        if self._unread or self._already_bad or compat.uses_gpu() or compat.in_func_transform():
             return False
-        return self._is_done or are_plainly_finite([glance.loss])
+        return self._is_done or math.isfinite(glance.loss)
 
     def after_glance(self, glance: Glance) -> bool:
         return self._is_done or are_plainly_finite(list(map(_GRADIENT, glance.leaves)))
