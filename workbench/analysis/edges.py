@@ -81,7 +81,20 @@ class Edges:
         return _closure(nodes, lambda node: [above for above in self.consumers(node) if above in among])
 
     def weights_below(self, roots: Iterable[int]) -> list[int]:
-        return sorted(weight for node in self.below(roots) if (weight := weight_of(node)) is not None)
+        """Return the weights that the roots depend on. A long recurrence shows them all in its last step."""
+        found: set[int] = set()
+
+        def step(node: int) -> Sequence[int]:
+            inputs = self.inputs(node) if len(found) < len(self._leaves_of_weights) else ()
+            found.update(self._leaves_of_weights.intersection(inputs))
+            return inputs
+
+        return sorted(weight for node in _closure(roots, step) if (weight := weight_of(node)) is not None)
+
+    @cached_property
+    def _leaves_of_weights(self) -> set[int]:
+        inputs = self._trace.edges["input"]
+        return set(np.unique(inputs[(inputs > TEMPORARY_LEAVES) & (inputs < 0)]).tolist())
 
 
 def _closure(start: Iterable[int], step: Callable[[int], Sequence[int]]) -> set[int]:

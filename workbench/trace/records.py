@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -18,6 +19,7 @@ ModuleId = Annotated[int, Meta(ge=-1, extra={"in": "modules"})]
 WeightId = Annotated[int, Meta(ge=-1, extra={"in": "weights"})]
 
 
+@lru_cache(maxsize=1_024)
 def forward_name(operation: str) -> str:
     """`Mul` for `MulBackward0`."""
     return re.sub(r"Backward\d*$", "", operation)

@@ -26,7 +26,6 @@ from workbench.capture import compat
 from workbench.capture.compat import next_sequence_nr
 from workbench.capture.hooks.patch import Function
 from workbench.capture.hooks.wires import Wires
-from workbench.capture.live.memory import may_be_shared
 from workbench.capture.parts import Parts, RecorderPart
 from workbench.capture.program.stacks import Location
 from workbench.capture.sentinel.rounds import Rounds
@@ -46,6 +45,8 @@ class _WiredPlace:
     """A lookup in the source that passes a wire."""
 
     is_users: bool = False
+    is_told: bool = False
+    """Whether its wire has to tell of each lookup. That is so for the user's places, and for those with any mark below."""
     is_followed: bool = False
     begins_turn: bool = False
     copying_call: Function | None = None
@@ -57,10 +58,6 @@ class _WiredPlace:
     recent_detaches: int = 0
     counted_at: tuple[int, int] = (0, 0)
     """The numbers of the backwards and of the detaches when `recent_detaches` was last worked out."""
-
-    @property
-    def needs_no_telling(self) -> bool:
-        return not (self.is_users or self.is_followed or self.begins_turn or self.detaches)
 
 
 _NOT_COUNTED = 1 << 62
@@ -123,19 +120,15 @@ class Tripwires(RecorderPart):
         """Do the one thing that the mode would do for this call, in a fraction of the time."""
         first_node = next_sequence_nr()
         result = stand_in(function, args, kwargs)
-        for arg in args:
-            if type(arg) is Tensor and (
-                self._graphs.silent.shared_at or (not arg.requires_grad and may_be_shared(arg))
-            ):
-                self._guard.run(self._copy_operands, args, first_node)
-                break
+        nodes_made = next_sequence_nr() - first_node
+        if nodes_made:
+            self._guard.run(self._copy_operands, args, nodes_made)
         return result
 
-    def _copy_operands(self, args: tuple[Any, ...], first_node: int) -> None:
+    def _copy_operands(self, args: tuple[Any, ...], nodes_made: int) -> None:
         silent = self._graphs.silent
-        nodes_made = next_sequence_nr() - first_node
         shared = [arg for arg in args if type(arg) is Tensor and silent.is_exposed(arg)]
-        if nodes_made and shared and not silent.copy_operands(shared, nodes_made):
+        if shared and not silent.copy_operands(shared, nodes_made):
             silent.index(self._position.locate(_getframe(2)).site)
 
     def follow(self, location: Location, need: Need = Need.EVERYTHING) -> None:
@@ -148,7 +141,7 @@ class Tripwires(RecorderPart):
             return
         if not place.is_followed:
             place.is_followed = True
-            self.wires.plain.clear()
+            self._have_told(place)
             if need is Need.SHARED_OPERANDS and location.forward:
                 place.copying_call = partial(self._call_copying_operands, location.forward)
             place.usual_detaches = _NOT_COUNTED if need is Need.DETACHED_STATE else 0
@@ -165,19 +158,23 @@ class Tripwires(RecorderPart):
         place = self._first_place((location,))
         if place and not place.detaches:
             place.detaches = True
-            self.wires.plain.clear()
+            self._have_told(place)
 
     def note_turn(self, location: Location, depth: int) -> None:
         """Have the recorder look, also at rest, at the location at which a loop of this depth has gone round."""
-        if self.wires.are_laid:
-            place = self._first_place(location.chain[depth:])
-            if place is None:
-                self._unwired_turn = next_sequence_nr()
-            elif place.begins_turn:
-                return
-            else:
-                place.begins_turn = True
+        if not self.wires.are_laid:
+            return
+        place = self._first_place(location.chain[depth:])
+        if place is None:
+            self._unwired_turn = next_sequence_nr()
             self.wires.plain.clear()
+        elif not place.begins_turn:
+            place.begins_turn = True
+            self._have_told(place)
+
+    def _have_told(self, place: _WiredPlace) -> None:
+        place.is_told = True
+        self.wires.plain.clear()
 
     def _first_place(self, locations: tuple[Location, ...]) -> _WiredPlace | None:
         """Return the place of the first of these calls whose function was looked up through a wire."""
@@ -197,7 +194,7 @@ class Tripwires(RecorderPart):
             if place.is_users and key & 1:  # gradients are on
                 self._rounds.path += key
             is_detached = place.usual_detaches and self._count_detaches(place) >= place.usual_detaches
-            if place.needs_no_telling or self._unwired_turn is not None:
+            if not place.is_told or self._unwired_turn is not None:
                 self._learn(place, key)
             if place.begins_turn and self._schedule.is_resting:
                 self._look(_getframe(2), key)
@@ -235,11 +232,11 @@ class Tripwires(RecorderPart):
 
     def _learn(self, place: _WiredPlace, key: int) -> None:
         if self._unwired_turn is not None and place is not _OUT_OF_SIGHT:
-            place.begins_turn = True
+            place.begins_turn = place.is_told = True
             if next_sequence_nr() > self._unwired_turn:  # at rest, those nodes would seem to be of the turn before
                 self._schedule.keep_watching()
             self._unwired_turn = None
-        if key in self._known and place.needs_no_telling:
+        if key in self._known and not place.is_told:
             self.wires.plain[key] = None
 
     def _meet(self, frame: FrameType, key: int) -> _WiredPlace:
@@ -249,7 +246,8 @@ class Tripwires(RecorderPart):
             function = self._position.stacks.function(frame)
             bytecode = function.bytecode
             place = self._places[bytecode.start_of(frame.f_lasti)].setdefault(
-                bytecode.instruction(frame.f_lasti), _WiredPlace(function.origin.user)
+                bytecode.instruction(frame.f_lasti),
+                _WiredPlace(is_users=function.origin.user, is_told=function.origin.user),
             )
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():

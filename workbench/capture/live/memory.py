@@ -103,8 +103,10 @@ def can_read_storage(storage: torch.UntypedStorage, geometry: Geometry) -> bool:
 
 
 def number_on_cpu(value: object) -> float | None:
-    """Return the single number in a tensor, or None if reading it would wait for a device or could be noticed."""
-    if type(value) is not Tensor or not value.is_cpu or compat.has_dispatch_modes() or compat.is_jit_tracing():
+    """Return the single number in a tensor, or None if the program uses a GPU or could notice the reading."""
+    if compat.uses_gpu() or compat.has_dispatch_modes() or compat.is_jit_tracing():
+        return None
+    if type(value) is not Tensor or not value.is_cpu:
         return None
     if not value.dtype.is_floating_point or not compat.is_one_readable_piece(value) or value.numel() != 1:
         return None

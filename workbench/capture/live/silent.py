@@ -167,8 +167,7 @@ class SilentWrites:
         """
         if self.shared_at and compat.storage_of(tensor) in self.shared_at:
             return True
-        is_weight = tensor.requires_grad or isinstance(compat.base_of(tensor), Parameter)
-        return not is_weight and may_be_shared(tensor)
+        return not tensor.requires_grad and may_be_shared(tensor) and not isinstance(compat.base_of(tensor), Parameter)
 
     def _watch(self, region: Region, weak_storage: compat.WeakStorage, site: int, copy: bool = True) -> Watch:
         """Give each of the region's saves a baseline, and return its watch. The program stands at `site`."""

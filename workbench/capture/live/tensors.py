@@ -89,10 +89,12 @@ class LiveTensors:
     def drop_dead(self) -> None:
         """Drop the references to dead tensors. Doing so only when the lists have doubled keeps the cost linear."""
         if len(self.recent) + len(self._detached) > self._drop_dead_at:
-            self.recent[:] = [reference for reference in self.recent if reference() is not None]
+            alive = [reference for reference in self.recent if reference() is not None]
+            if 2 * len(alive) < len(self.recent):  # for less it does not pay to make the bookmarks void
+                self.recent[:] = alive
+                self._generation += 1
             self._detached = [(reference, time) for reference, time in self._detached if reference() is not None]
             self._drop_dead_at = 2 * (len(self.recent) + len(self._detached))
-            self._generation += 1
 
     def note_backward(self) -> None:
         """Make survivors of the recent tensors that are still alive, now that a backward has ended."""

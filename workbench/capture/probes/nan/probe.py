@@ -186,7 +186,7 @@ class NanProbe(Probe):
     def before_glance(self, glance: Glance) -> bool:
         self._doubts_loss = False
         self._loss_origin = None
-        if self._unread or self._already_bad or compat.uses_gpu() or compat.in_func_transform():
+        if self._unread or self._already_bad or compat.in_func_transform():
             return False
         return self._is_done or math.isfinite(glance.loss)
 
