@@ -15,8 +15,8 @@ from workbench.options import Options
 _RESULTS_LOOKED_AT = 24
 _GROWTH = 1.02
 _MOST_RECORDS = 60
-_VALUES_WORTH_EVERY_LOOK = 100_000
-"""A loop of smaller graphs is quick, and takes little memory. To look at each of them would slow it."""
+_VALUES_WORTH_A_GLANCE = 100_000
+"""A settled loop of smaller graphs is quick, and takes little memory. Even this look would slow it."""
 
 
 class PeakProbe(Probe):
@@ -26,16 +26,15 @@ class PeakProbe(Probe):
         self._records_left = _MOST_RECORDS
 
     def before_glance(self, glance: Glance) -> bool:
-        if self._most_values < _VALUES_WORTH_EVERY_LOOK or not self._records_left:
+        if self._most_values < _VALUES_WORTH_A_GLANCE or not self._records_left:
             return True
-        return _values_near(glance.root) <= _GROWTH * self._most_values
+        return _values_near(glance.loss.grad_fn) <= _GROWTH * self._most_values
 
     def before_backward(self, run: RunningBackward) -> None:
         if run.inputs or run.outer or not run.roots or not self._records_left:
             return
         ids = run.graph.walk.ids
-        is_worth_a_look = self._most_values >= _VALUES_WORTH_EVERY_LOOK or self._schedule.can_afford_more()
-        values = _values_near(run.roots[0]) if is_worth_a_look else 0
+        values = _values_near(run.roots[0])
         if values <= _GROWTH * self._most_values and len(ids) <= _GROWTH * self._most_nodes:
             return
         self._records_left -= 1

@@ -39,4 +39,5 @@ def saving_gaps(context: Context, node: int) -> list[str]:
     index = int(seen["time"].searchsorted(node))
     before = context.phrases.place(int(seen["site"][index - 1])) if index > 0 else "the start"
     after = context.phrases.place(int(seen["site"][index])) if index < len(seen) else "the backward"
-    return [f"The saving operation was not seen. It ran between {before} and {after}."]
+    when = "" if before == after else f" It ran between {before} and {after}."
+    return [f"The saving operation was not seen.{when}"]

@@ -2,12 +2,13 @@
 
 from workbench.findings.card import Card, Highlight, Row
 from workbench.findings.context import Context
+from workbench.findings.kinds.leak import growth
 from workbench.findings.kinds.leak.find import Leak
 from workbench.findings.words import count, quoted_or, size
 
 _CAUSE = (
     "A tensor remembers how it was computed, and keeps that whole graph in memory. "
-    "These tensors are kept from every iteration, and no backward uses them afterwards."
+    "These tensors are kept from {source}, and no backward uses them afterwards."
 )
 
 
@@ -15,10 +16,15 @@ def describe(context: Context, leak: Leak) -> Card:
     gaps = [] if leak.store else ["The line that keeps them was not found."]
     if not context.run.notes.backward_count:
         gaps.append("No backward ran here. This is no leak if a later cell runs one through these values.")
+    if growth.is_of_every_iteration(context.run, leak.loop, leak.kept):
+        graphs, source, when = "the graph of every iteration", "every iteration", "each iteration"
+    else:
+        graphs, source = "the graphs of many iterations", "many iterations"
+        when = context.phrases.when(int(leak.kept.nodes.min()), int(leak.kept.nodes.max()), leak.made.site)
     return Card(
-        headline=f"{quoted_or(leak.name, 'Something')} keeps the graph of every iteration in memory.",
-        rows=_rows(context, leak),
-        cause=_CAUSE,
+        headline=f"{quoted_or(leak.name, 'Something')} keeps {graphs} in memory.",
+        rows=_rows(context, leak, when),
+        cause=_CAUSE.format(source=source),
         details=[_gain(leak), f"seen over {count(leak.iteration_count, 'iteration')}"],
         gaps=gaps,
         usual_repair="Keep .detach() or .item() of the value, or run the loop under no_grad.",
@@ -26,9 +32,9 @@ def describe(context: Context, leak: Leak) -> Card:
     )
 
 
-def _rows(context: Context, leak: Leak) -> list[Row]:
+def _rows(context: Context, leak: Leak, when: str) -> list[Row]:
     made = context.phrases.row("made", leak.made, "this value has a graph")
-    made.when = "each iteration"
+    made.when = when
     if leak.store is None:
         return [made]
     if leak.store.line == made.line:

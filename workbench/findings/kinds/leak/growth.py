@@ -77,6 +77,15 @@ def made_in(run: Run, loop: int, nodes: Ints) -> Made:
     return Made(made, iterations["number"][iterations["time"].searchsorted(made) - 1])
 
 
+def is_of_every_iteration(run: Run, loop: int, made: Made) -> bool:
+    """Return whether the nodes come from a loop's first iterations on, with none left out. The very first may only set up."""
+    numbers = np.unique(made.iterations)
+    turns = run.iterations.turns(loop)
+    beginnings = turns["number"][turns["first"] != 0]
+    is_from_the_start = np.isin([numbers[0], numbers[0] - 1], beginnings).any()
+    return bool(is_from_the_start and numbers[-1] - numbers[0] + 1 == len(numbers))
+
+
 def has_grown_enough(run: Run, snapshot: Snapshot, made: Made) -> bool:
     """A snapshot in the middle of a loop is taken as its tenth iteration begins, and so has seen one fewer."""
     is_last = snapshot is run.notes.snapshots[-1]

@@ -29,4 +29,6 @@ def describe(context: Context, finding: Changed) -> Card:
     card.rows.append(context.phrases.row("read", finding.backward, remark))
     route = "broadcast" if finding.occasion is Occasion.BROADCAST else finding.conflict.route or "data"
     card.cause += f" No error was raised, because {_WHY_UNNOTICED[route]}."
+    if finding.first_harm and (when := context.phrases.when(finding.first_harm)):
+        card.gaps.append(f"The gradients were wrong before, at {when}. The line of that change was not seen.")
     return card

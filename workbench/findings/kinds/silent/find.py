@@ -22,13 +22,17 @@ def find(context: Context) -> Iterator[Changed]:
     # NumPy's first write may be known only to lie between two lines. If it comes again, its own line is found.
     with_line = [group for group in groups if group[0].changes[0].since == NONE and group[0].route == "numpy"]
     explained = set().union(*map(saving_lines, with_line))
+    repeated = [group for group in groups if group[0].changes[0].since != NONE and saving_lines(group) <= explained]
     for conflicts in groups:
-        if conflicts[0].changes[0].since != NONE and saving_lines(conflicts) <= explained:
+        if conflicts in repeated:
             continue
         first_backward = conflicts[0].backward
         finding = changed(context, conflicts, first_backward, writes_of)
         wrong = [node for conflict in conflicts if conflict.backward == first_backward for node in conflict.needed_by]
         finding.affected = context.run.edges.weights_below(wrong)
+        earlier = [group[0].backward for group in repeated if saving_lines(group) & saving_lines(conflicts)]
+        if conflicts in with_line and min(earlier, default=first_backward) < first_backward:
+            finding.first_harm = min(earlier)
         yield finding
 
 

@@ -76,7 +76,7 @@ _WORDS = {
         "Keep list(parameters()) instead.",
     ),
     Reason.TOO_EARLY: _Words(
-        "{part} never learns, because {optimizer} was built without its present parameters.",
+        "{part} {never_learns}, because {optimizer} was built without its present parameters.",
         "set up",
         "",
         f"{_KEEPS_ITS_LIST} It knows nothing of a layer that is replaced, added or thawed later.",
@@ -104,7 +104,7 @@ _WORDS = {
         "Build the model and its optimizer once, above the loop.",
     ),
     Reason.OTHER_MODEL: _Words(
-        "{optimizer} holds the parameters of another model, so {part} never learns.",
+        "{optimizer} holds the parameters of another model, so {part} {never_learns}.",
         "set up",
         "its steps never found a gradient",
         f"{_KEEPS_ITS_LIST} A model that is built again, or copied, has new ones.",
@@ -131,7 +131,9 @@ def describe(context: Context, finding: Untrained) -> Card:
     if finding.step:
         rows.append(phrases.row("step", finding.step, f"no step changes {part}"))
     caption = "Gradients arrive at these weights, and no step ever changes them."
-    headline = capitalized(words.headline.format(part=part, optimizer=optimizer))
+    has_learned = not set(finding.names).isdisjoint(context.run.weight_names(context.run.training.updated))
+    never_learns = "stops learning" if finding.began_late and has_learned else "never learns"
+    headline = capitalized(words.headline.format(part=part, optimizer=optimizer, never_learns=never_learns))
     if finding.is_question and finding.reason is Reason.CLEARED:
         headline += " Did you mean to freeze it?"
     return Card(

@@ -36,10 +36,13 @@ class Untrained(Finding):
     """The statement to change, found by reading the source."""
     cleared: Event | None = None
     """The write that has overwritten the gradients, if that was seen."""
+    began_late: bool = False
+    """Whether other weights had been trained before these got their first gradient."""
 
     @property
     def step(self) -> Event | None:
-        return Event(self.optimizer.site, self.optimizer.first_step) if self.optimizer.first_step else None
+        time = self.optimizer.last_step if self.began_late else self.optimizer.first_step
+        return Event(self.optimizer.site, time) if time else None
 
 
 def untrained(
@@ -55,6 +58,7 @@ def untrained(
         reason=reason,
         optimizer=optimizer,
         statement=statement,
+        began_late=optimizer.found_gradients and optimizer.first_step < time,
     )
     finding.origin = statement.cited() if statement else cited(context.trace, finding.step or finding.backward)
     return finding

@@ -29,6 +29,8 @@ class Changed(BackwardFinding):
     """The names of the tensor that is told in full. `names` goes on with the others that the same line changed."""
     name_is_from_source: bool
     other_saves: list[Event] = field(default_factory=list)
+    first_harm: int = 0
+    """The time of an earlier backward that met such a change too, when its line could not be seen."""
 
     @property
     def name(self) -> str:
