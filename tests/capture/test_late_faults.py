@@ -1,6 +1,7 @@
 """Each kind of fault is planted at a random late iteration, once or for good, and has to be found with its line."""
 
 import random
+import re
 import textwrap
 from typing import NamedTuple
 
@@ -170,8 +171,9 @@ def test_a_line_that_was_not_watched_is_marked_as_such_and_all_watches_it(early_
     assert "line as in an earlier iteration" not in str(with_all)
 
 
-def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_rest):
-    source = """
+@pytest.mark.parametrize("write", ["y += 1", "w.square(), y.add_(1)"])
+def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_rest, write):
+    source = f"""
         w = torch.ones(2, requires_grad=True)
         for step in range(90):
             if step % 3:
@@ -179,7 +181,7 @@ def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_r
             else:
                 y = w.exp()
             if step == last:
-                y += 1
+                {write}
             y.sum().backward()
     """
     assert [recorded(source, namespace(last=last)).findings[0].saved.line for last in (80, 81)] == [4, 6]
@@ -221,6 +223,102 @@ def test_a_layer_that_begins_to_work_in_place_is_named(early_rest, layer):
             z.sum().backward()
     """
     assert recorded(source).findings[0].writes[0].line == 5
+
+
+def test_a_call_in_place_that_begins_to_change_something_is_named(early_rest):
+    source = """
+        w = torch.ones(9, requires_grad=True)
+        for step in range(80):
+            y = w.exp()
+            F.dropout(y.data, training=step == 70, inplace=True)
+            y.sum().backward()
+    """
+    (finding,) = recorded(source).findings
+    assert (finding.kind, finding.writes[0].line, finding.writes[0].iteration) == ("silent", 4, 70)
+
+
+def test_a_write_through_numpy_whose_line_shows_only_the_second_time_tells_of_the_first(early_rest, monkeypatch):
+    source = program(random.Random(0), "loss", "if step in (150, 160):\n    rows[0] -= 1")
+    monkeypatch.setattr("workbench.capture.live.silent._TRACED_BYTES", 30_000_000)
+    report = recorded(source, namespace(np=np, steps=170))
+    (finding,) = report.findings
+    assert finding.writes[0].counters[-1] == ("step", 160)
+    assert re.search(r"wrong before, at .*step 150\.", str(report))
+
+
+@pytest.mark.parametrize(
+    ("condition", "graphs", "when"),
+    [
+        ("True", "the graph of every iteration", "each iteration"),
+        ("step % 5 == 0", "the graphs of many iterations", "step 0–95"),
+        ("60 <= step < 80", "the graphs of many iterations", "step 60–79"),
+    ],
+)
+def test_a_leak_says_from_which_iterations_it_is(early_rest, condition, graphs, when):
+    report = recorded(f"""
+        w, kept = torch.ones((), requires_grad=True), []
+        for step in range(100):
+            loss = w.exp()
+            loss.backward()
+            if {condition}:
+                kept.append(loss)
+    """)
+    assert f"keeps {graphs} in memory" in str(report)
+    assert f"made  {when}" in str(report)
+
+
+def test_a_model_that_gets_new_parameters_late_is_said_to_stop_learning(early_rest):
+    report = recorded("""
+        net = nn.Linear(2, 1)
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        for step in range(80):
+            if step == 60:
+                net.load_state_dict({name: each.clone() for name, each in net.state_dict().items()}, assign=True)
+            opt.zero_grad()
+            net(torch.ones(2)).square().sum().backward()
+            opt.step()
+    """)
+    assert "net stops learning" in str(report)
+    assert re.findall(r"(?:reached|step) +step (\d+)", str(report)) == ["60", "79"]
+
+
+@pytest.mark.parametrize(
+    ("clearing", "kinds"),
+    [
+        ("w.grad.zero_()", []),
+        ("w.grad = None", []),
+        ("w.grad.numpy()[:] = 0", []),
+        ("if step != 70: w.grad.zero_()", ["unzeroed"]),
+        ("if step != 70: w.grad = None", ["unzeroed"]),
+        ("w.grad.numpy()[0] = 0", ["unzeroed"]),
+    ],
+)
+@pytest.mark.parametrize("update", ["opt.step()", "w.data -= 0.01 * w.grad"])
+def test_a_gradient_that_is_left_once_is_found_however_the_others_were_cleared(early_rest, update, clearing, kinds):
+    report = recorded(f"""
+        w = nn.Parameter(torch.ones(2))
+        opt = torch.optim.SGD([w], lr=0.01) if {"opt" in update} else None
+        for step in range(80):
+            w.square().sum().backward()
+            {update}
+            {clearing}
+    """)
+    assert [finding.kind for finding in report.findings] == kinds
+
+
+def test_a_loss_that_blows_up_in_the_last_iterations_is_seen_as_with_all(early_rest):
+    source = """
+        w = nn.Parameter(torch.ones(2))
+        opt = torch.optim.SGD([w], lr=1e-5)
+        for step in range(80):
+            opt.param_groups[0]["lr"] = 1e-5 if step < 70 else 0.0009
+            opt.zero_grad()
+            (70 * w).square().sum().backward()
+            opt.step()
+    """
+    reports = [recorded(source, all=all) for all in (False, True)]
+    by_default, with_all = ([each.kind for each in (*report.findings, *report.questions)] for report in reports)
+    assert by_default == with_all != []
 
 
 def test_a_known_branch_that_takes_the_place_of_another_is_not_taken_for_it(early_rest):

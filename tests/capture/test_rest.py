@@ -12,7 +12,7 @@ import threading
 import types
 import warnings
 import weakref
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import cloudpickle
@@ -166,6 +166,57 @@ def test_the_correct_cases_end_the_same_and_get_no_finding(name):
         return outcome.error, outcome.findings, tensors, torch.get_rng_state().tolist()
 
     assert ending(checked=True) == ending(checked=False)
+
+
+WRAPPED = {
+    "a function in Python": (torch.nn.functional, "dropout"),
+    "one that hands its work on": (torch.nn.functional, "max_pool1d"),
+    "a method in Python": (torch.Tensor, "norm"),
+    "a method in C": (torch.Tensor, "square"),
+    "an operator": (torch.Tensor, "__add__"),
+    "backward": (torch.Tensor, "backward"),
+}
+
+
+@pytest.mark.parametrize("from_step", [0, 50])
+@pytest.mark.parametrize("takes_its_name", [False, True])
+@pytest.mark.parametrize(("owner", "name"), WRAPPED.values(), ids=WRAPPED)
+def test_a_wrapper_around_a_function_of_torch_runs_once_for_each_call(owner, name, takes_its_name, from_step):
+    source = f"""
+        w = torch.ones(1, 4, requires_grad=True)
+        for step in range(60):
+            if step == {from_step}:
+                wrap()
+            (F.max_pool1d(F.dropout(w + w), 2).square().norm()).backward()
+        unwrap()
+    """
+
+    def gradient(run):
+        original = getattr(owner, name)
+
+        def halving(tensor, *args, **kwargs):
+            return original(tensor * 0.5, *args, **kwargs)
+
+        with pytest.MonkeyPatch.context() as patches:
+            wrapper = wraps(original)(halving) if takes_its_name else halving
+            scope = namespace(wrap=partial(patches.setattr, owner, name, wrapper), unwrap=patches.undo)
+            run(source, scope)
+        return scope["w"].grad.tolist()
+
+    before = members()
+    assert gradient(lambda source, scope: exec(compiled(source), scope)) == gradient(recorded)
+    assert members() == before
+
+
+@pytest.mark.parametrize(
+    "call", ["torch.autograd.backward(w.exp())", "torch.autograd.grad(w.exp(), w, create_graph=True)"]
+)
+def test_a_loop_rests_whichever_function_starts_its_backward(call):
+    scope = namespace(modes=compat.modes, seen=[])
+    recorded(
+        f"w = torch.ones((), requires_grad=True)\nfor _ in range(60):\n    {call}\n    seen += [len(modes())]", scope
+    )
+    assert set(scope["seen"][30:]) == {0}
 
 
 def test_a_default_device_can_be_unset_after_the_recorder_has_woken_beneath_it():

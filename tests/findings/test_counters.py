@@ -3,6 +3,7 @@
 import asyncio
 import io
 import itertools
+import pickle
 import random
 import textwrap
 
@@ -98,13 +99,21 @@ def test_each_backward_is_named_as_the_loop_prints_it(request, seed, at_rest):
         ("for _ in range(2):\n for i in range(3): train()", "iteration 5 (i 2)"),
         ("for label in [1, 1, 0]: train()", "iteration 2 (label 0)"),
         ("for row in data: train()", "iteration 4"),
+        ("for i in range(6):\n train()\n if i == 4: loads(saved)", "i 5"),
         ("for row in data: train()\nfor row in data[:2]: train()", "iteration 1"),
         ("for i in range(2):\n for i in range(3): train()", "iteration 5 (i 2)"),
         ("try: 1 / 0\nexcept Exception:\n for step in range(3): train()", "step 2"),
     ],
 )
 def test_an_iteration_is_counted_only_where_the_variables_do_not_tell_it(loop, last):
-    assert str(names_of_backwards(recorded(loop, prepared()))[-1]) == last
+    assert (
+        str(
+            names_of_backwards(
+                recorded(loop, prepared() | {"loads": pickle.loads, "saved": pickle.dumps(torch.nn.Linear(2, 2))})
+            )[-1]
+        )
+        == last
+    )
 
 
 def test_the_card_the_data_and_the_explorer_agree():

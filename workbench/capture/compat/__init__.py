@@ -64,6 +64,9 @@ is_view: Callable[[Tensor], bool] = operator.methodcaller("_is_view")
 identity_of: Callable[[Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 """The address of the C++ object, which outlasts any one Python object for it."""
 sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
+sum_of: Callable[[Tensor], Tensor] = _C.TensorBase.sum
+item_of: Callable[[Tensor], float] = _C.TensorBase.item
+"""These two pass neither a wire nor a wrapper that the program has put on `Tensor`."""
 norms_of: Callable[[list[Tensor], float], Sequence[Tensor]] = torch._foreach_norm
 is_in_bad_cuda_fork: Callable[[], bool] = torch.cuda._is_in_bad_fork
 _use_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", layouts.use_count)
@@ -81,6 +84,8 @@ no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.Di
 """Hides our reading of a tensor's attributes from function modes and tensor subclasses."""
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+BACKWARD_FILES = {torch.autograd.__file__, torch.overrides.__file__, torch._tensor.__file__}
+"""A call of `backward` or of `autograd.grad` passes through these on its way to that."""
 BUFFER_BROADCAST = (torch.nn.parallel.DistributedDataParallel, "_sync_buffers")
 DEVICE_MODE_EXIT = (torch.utils._device.DeviceContext, "__exit__")
 INNER_FUNCTIONS = {torch._VF: _C._VariableFunctions, _C._nn: _C._nn}

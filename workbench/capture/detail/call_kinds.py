@@ -15,6 +15,7 @@ class CallKind(Enum):
     GRAD = auto()  # reads `.grad`: ignored for a parameter, but it may warn for other tensors
     PURE = auto()  # writes only through `out=` or `inplace=`
     UNKNOWN = auto()  # Python or custom code, which may write to any argument
+    FOREIGN = auto()  # not torch's own, and so possibly a wrapper that the program has put in the place of that
     WRITE = auto()
     UNVERSIONED_WRITE = auto()
     NORM = auto()  # may update running statistics
@@ -60,7 +61,9 @@ class CallKinds(dict[Any, CallKind]):
     """Gives the kind of any function, and remembers it for torch's own."""
 
     def __missing__(self, func: Any) -> CallKind:
-        kind = _classify(func)
+        if _is_foreign(func):
+            return CallKind.FOREIGN
+        kind = classify(func)
         module = str(getattr(func, "__module__", None) or "torch")
         if module.startswith("torch") and not hasattr(func, "graph"):
             self[func] = kind  # other callables may be made afresh for each call, and may hold tensors
@@ -72,7 +75,14 @@ def is_ignored(name: str) -> bool:
     return re.fullmatch(_BY_NAME[CallKind.IGNORED], name) is not None
 
 
-def _classify(func: Any) -> CallKind:
+def _is_foreign(func: Any) -> bool:
+    """A wrapper may have the name and the module of what it wraps, so only its code tells."""
+    if type(func) is types.FunctionType:
+        return not func.__code__.co_filename.startswith(compat.TORCH_FOLDER)
+    return not type(func).__module__.startswith(("builtins", "torch", "pybind11"))
+
+
+def classify(func: Any) -> CallKind:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "")

@@ -21,11 +21,12 @@ from torch.overrides import TorchFunctionMode
 
 from workbench.capture import autograd_errors, compat
 from workbench.capture.compat import next_sequence_nr, saved_tensor_hooks
-from workbench.capture.detail.call_kinds import CallKind, CallKinds
+from workbench.capture.detail.call_kinds import CallKind, CallKinds, classify
 from workbench.capture.detail.carried import CarriedTensors
 from workbench.capture.detail.detaches import Detaches
 from workbench.capture.detail.line_tracer import LineTracer
 from workbench.capture.detail.refusals import log_refusal
+from workbench.capture.detail.wrapped_functions import torchs_own
 from workbench.capture.detail.writes import PendingWrite, Writes, named_targets, updates_statistics
 from workbench.capture.hooks.tripwires import Need, Tripwires
 from workbench.capture.live.memory import may_be_shared
@@ -41,6 +42,7 @@ from workbench.trace.tables import NONE, node_id, nodes_before
 
 # Looking a member up on its enum takes too long for the path that every call takes.
 _IGNORED = CallKind.IGNORED
+_FOREIGN = CallKind.FOREIGN
 _GRAD = CallKind.GRAD
 _PURE = CallKind.PURE
 _TENSOR = torch.tensor
@@ -48,7 +50,7 @@ _ARRAY = np.ndarray
 _MAY_WRITE = {CallKind.PURE, CallKind.UNKNOWN, CallKind.WRITE, CallKind.UNVERSIONED_WRITE, CallKind.NORM}
 _MAY_DROP_A_GRAPH = {CallKind.PURE, CallKind.UNKNOWN}
 _ONLY_READ = {CallKind.PURE, CallKind.UNKNOWN, CallKind.GRAD, CallKind.TO_NUMBER, CallKind.DETACH}
-"""Calls of the other kinds are followed at rest, and these only if they turn out to write."""
+"""Calls of the other kinds are followed at rest, and these only if they write or are told to."""
 _WITHOUT_GRAPH = {int, float, bool, str, slice, type(None), torch.dtype, torch.device, torch.Size, np.ndarray}
 _HARMLESS_OPERANDS = {Parameter, int, float, bool, slice, type(None)}
 _DETACHING_CALLS = {CallKind.DETACH: "detach", CallKind.DATA: ".data", CallKind.TO_NUMBER: ".item()"}
@@ -78,6 +80,9 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Make a call to torch, and log it. This is one long function because each further call would slow every run."""
         kind = self._kinds[func]
+        if kind is _FOREIGN:
+            func = torchs_own(func, _getframe(1))
+            kind = classify(func)
         if kind is _IGNORED or (kind is _GRAD and type(args[0]) is Parameter):
             return func(*args, **kwargs) if kwargs else func(*args)
         if func is _TENSOR and args and type(args[0]) is float and not self._schedule.wants_results:
@@ -199,7 +204,7 @@ class RecordingMode(RecorderPart, TorchFunctionMode):
                 elif kind in _MAY_DROP_A_GRAPH:
                     self.detaches.after_untracked_call(func, args, result, location)
                 has_written = self._after(pending, kind, args, result, location, frame, nodes_made)
-                if has_written or kind not in _ONLY_READ:
+                if has_written or kind not in _ONLY_READ or kwargs.get("inplace") is True:
                     self._tripwires.follow(location)
                 self._schedule.calls += 1
                 self._do_rare_things(func, kind, args, kwargs, result, location, frame, nodes_made)

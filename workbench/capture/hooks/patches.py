@@ -24,6 +24,7 @@ import torch
 
 from workbench.capture import compat
 from workbench.capture.detail.new_parameters import NewParameters
+from workbench.capture.hooks import mode
 from workbench.capture.hooks.mode import RecordingMode
 from workbench.capture.hooks.optimizers import Optimizers
 from workbench.capture.hooks.patch import Function, Method, Patch
@@ -38,6 +39,8 @@ from workbench.capture.sentinel.backward import Backwards
 from workbench.capture.sentinel.rounds import Rounds
 from workbench.capture.sentinel.steps import Steps
 from workbench.trace.records import Gap
+
+_ON_THE_WAY_TO_THE_ENGINE = {__file__, mode.__file__, *compat.BACKWARD_FILES}
 
 
 class Patches(RecorderPart):
@@ -237,9 +240,8 @@ def _keeping_interrupts(original: Function) -> Function:
 
 
 def _backward_caller() -> FrameType:
-    """Return the frame that has called `Tensor.backward`, if that was the way, since those within it tell nothing."""
-    try:
-        frame = sys._getframe(4)
-    except ValueError:
-        return sys._getframe(1)
-    return frame.f_back if frame.f_globals is globals() and frame.f_back else sys._getframe(1)
+    """Return the frame that has asked for a backward. Those within tell nothing, and are others at rest than under the mode."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename in _ON_THE_WAY_TO_THE_ENGINE and frame.f_back:
+        frame = frame.f_back
+    return frame

@@ -192,7 +192,7 @@ class Tripwires(RecorderPart):
             place = self._known.get(key) or self._meet(_getframe(2), key)
             self._detaches += place.detaches
             if place.is_users and key & 1:  # gradients are on
-                self._rounds.path += key
+                self._rounds.path.append(key)
             is_detached = place.usual_detaches and self._count_detaches(place) >= place.usual_detaches
             if not place.is_told or self._unwired_turn is not None:
                 self._learn(place, key)

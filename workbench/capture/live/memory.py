@@ -13,8 +13,6 @@ from torch import Tensor
 
 from workbench.capture import compat
 
-_item = Tensor.item  # to look it up each time would pass a wire
-
 
 class Geometry(NamedTuple):
     """Where a tensor's elements lie in its storage, in bytes. The last axis runs over the bytes of one element."""
@@ -110,7 +108,7 @@ def number_on_cpu(value: object) -> float | None:
         return None
     if not value.dtype.is_floating_point or not compat.is_one_readable_piece(value) or value.numel() != 1:
         return None
-    return _item(value)
+    return compat.item_of(value)
 
 
 def may_be_shared(tensor: Tensor) -> bool:

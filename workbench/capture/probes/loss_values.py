@@ -80,8 +80,8 @@ class LossValuesProbe(Probe):
         if step and self._highest_rate > _RISE_OF_A_RANGE_TEST * step.rate:
             return  # the rate is being raised in order to see where the loss blows up
         for course in self._courses.values():
-            first = float(abs(course.first))
-            last = [value for loss in course.last if math.isfinite(value := float(abs(loss)))]
+            first = abs(float(course.first))
+            last = [value for loss in course.last if math.isfinite(value := abs(float(loss)))]
             if _has_blown_up(first, last):
                 numbers = (first, last[-1], step.rate if step else 0.0)
                 self._log.symptom(Symptom("diverged", course.began, step.moment if step else None, numbers=numbers))

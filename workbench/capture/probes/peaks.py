@@ -28,7 +28,7 @@ class PeakProbe(Probe):
     def before_glance(self, glance: Glance) -> bool:
         if self._most_values < _VALUES_WORTH_A_GLANCE or not self._records_left:
             return True
-        return _values_near(glance.loss.grad_fn) <= _GROWTH * self._most_values
+        return _values_near(glance.root) <= _GROWTH * self._most_values
 
     def before_backward(self, run: RunningBackward) -> None:
         if run.inputs or run.outer or not run.roots or not self._records_left:

@@ -1,10 +1,12 @@
 """Notices an update that uses a gradient which an earlier update has used, and which was not cleared since.
 
-A gradient is followed by its memory: setting it to None gives the next one other memory, and zeroing it is a write. No
-value is read. Usually all that memory is gone by the next backward, and then no single gradient is looked at.
+A gradient is followed by its memory: setting it to None gives the next one other memory, and zeroing it is a write. Values
+are read only where NumPy could have done that. Usually all that memory is gone by the next backward, and then no single
+gradient is looked at.
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter, call
 from typing import NamedTuple, TypeGuard
@@ -12,6 +14,7 @@ from typing import NamedTuple, TypeGuard
 from torch import Tensor, UntypedStorage
 
 from workbench.capture import compat
+from workbench.capture.live.memory import can_read_values, may_be_shared
 from workbench.capture.probe import Glance, Probe, RunningBackward, RunningStep
 from workbench.options import Options
 from workbench.trace.records import Moment, Reuse
@@ -46,6 +49,8 @@ class _Used:
 
     def is_still_in(self, gradient: Tensor | None) -> bool:
         if gradient is None or not _has_own_memory(gradient) or gradient.untyped_storage() is not self.memory():
+            return False
+        if self.added_to is None and _may_be_zeroed_by_numpy(gradient):
             return False
         return self.added_to is not None or self.version in (None, compat.version_of(gradient))
 
@@ -103,20 +108,26 @@ class UsedGradientsProbe(Probe):
                 used.added_to = run.moment
 
     def after_backward(self, run: RunningBackward, returned: list[Tensor]) -> None:
-        """Note where the gradients lie, for the updates by hand that may follow."""
         if not run.inputs:
-            by_hand = [
-                (weight, tensor.grad)
-                for _, tensor, weight in run.leaves
-                if weight not in self._stepped and tensor.is_leaf
-            ]
-            self._latest = {
-                weight: weakref.ref(each.untyped_storage()) for weight, each in by_hand if _has_own_memory(each)
-            }
+            self._note_latest((weight, tensor) for _, tensor, weight in run.leaves)
 
     def before_glance(self, glance: Glance) -> bool:
         self._apply_writes()
-        return not self._used and self._stepped.issuperset(glance.weights)
+        if self._used:
+            self._used = {weight: used for weight, used in self._used.items() if used.memory() is not None}
+        return not self._used
+
+    def after_glance(self, glance: Glance) -> bool:
+        if not self._stepped.issuperset(glance.weights):
+            self._note_latest(zip(glance.weights, glance.leaves, strict=True))
+        return True
+
+    def _note_latest(self, leaves: Iterable[tuple[int, Tensor]]) -> None:
+        """Note where a backward has left its gradients, for the updates by hand that may follow."""
+        by_hand = [(weight, leaf.grad) for weight, leaf in leaves if weight not in self._stepped and leaf.is_leaf]
+        self._latest = {
+            weight: weakref.ref(each.untyped_storage()) for weight, each in by_hand if _has_own_memory(each)
+        }
 
     def _apply_writes(self) -> None:
         """Follow the stepped gradients that still exist one by one, and forget those that the program has written to."""
@@ -150,6 +161,11 @@ class UsedGradientsProbe(Probe):
 
 def _has_own_memory(gradient: Tensor | None) -> TypeGuard[Tensor]:
     return gradient is not None and compat.has_storage(gradient) and not compat.is_wrapper(gradient)
+
+
+@compat.isolated
+def _may_be_zeroed_by_numpy(gradient: Tensor) -> bool:
+    return may_be_shared(gradient) and gradient.is_cpu and can_read_values(gradient) and not gradient.any()
 
 
 def _address(memory: Memory) -> int:

@@ -26,6 +26,8 @@ from workbench.trace.records import Loop, Site
 
 _LOOPS_IN_C = re.compile(r"(?:\w+\.)?(?:sum|max|min|prod|reduce|sorted|list|tuple|dict|any|all|print|next)\(|.*\bmap\(")
 _WHOLE_NUMBERS = {int, np.int64, np.int32}
+_RISES_TO_BE_TRUSTED = 3
+"""The variable of `for size in (32, 32, 64)` counts nothing."""
 _iteration_row = row_packer("turns")
 _counter_row = row_packer("counters")
 
@@ -48,6 +50,8 @@ class LiveLoop:
     value: int | None = None
     read_at: int = 0
     """With `value`, what that variable last stood at, and at which instruction."""
+    rises: int = 0
+    """How many times in a row that variable has gone up."""
     trains: bool = False
     """Whether a backward has run within it."""
     locations: int = 0
@@ -216,7 +220,7 @@ class Loops:
         if len(last.chain) > beneath and len(location.chain) > beneath:
             is_shortened = last.chain[beneath].call.is_shortened or location.chain[beneath].call.is_shortened
             is_same_call = is_shortened and known_depth > beneath
-            return None if is_same_call else partial(self._begin, loop, False)
+            return None if is_same_call else partial(self._begin_unless_counter_stands, loop)
         if last is location:
             return partial(self._begin_if_alone, loop) if loop.value is None else if_moved
         return if_moved
@@ -239,6 +243,8 @@ class Loops:
             self.on_turn(loop, location, frame, time)
 
     def _log_counter(self, loop: LiveLoop, value: int | None, location: Location, time: int) -> None:
+        if value is not None and loop.value is not None:
+            loop.rises = loop.rises + 1 if value > loop.value else 0
         loop.value = value
         loop.read_at = location.chain[loop.call.depth].offset
         if loop.value is not None and self._log.notes.loops[loop.id].counter:
@@ -270,6 +276,13 @@ class Loops:
         has_begun_anew = loop.trains and self._begin_outer_loops_that_moved(loop, location, frame, time)
         if has_begun_anew or self._has_gone_round(loop, location, frame, time):
             self._begin(loop, has_begun_anew, location, frame, time)
+
+    def _begin_unless_counter_stands(self, loop: LiveLoop, location: Location, frame: FrameType) -> None:
+        """Handle an instruction that calls torch again from a new frame, as `pickle.loads` does within one iteration."""
+        if loop.rises >= _RISES_TO_BE_TRUSTED:
+            self._begin_if_counter_moved(loop, location, frame)
+        else:
+            self._begin(loop, False, location, frame)
 
     def _note_fetch(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType) -> None:
         """Note when a fetch began. It begins an iteration only if there is an item, which shows when the body is reached."""

@@ -7,7 +7,7 @@ the earlier round is logged again with new times. The edges outlast the backward
 Loops over nodes are left to C here, by way of `map`: this code runs once in each iteration, and so always from cold caches.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import chain, repeat
 from operator import attrgetter, itemgetter, sub
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class Glances(RecorderPart):
         self._match: tuple[Repeatable, Ints] | None = None
         """What the running backward repeats, with the numbers for this round."""
 
-    def begin(self, loss: Tensor, location: Location, path: int, first: int) -> Glance | None:
+    def begin(self, loss: Tensor, location: Location, path: Iterable[int], first: int) -> Glance | None:
         """Return a glance at the graph of the round that began at the position `first`, if that may be enough.
 
         `path` tells by which lines the program has come here.
@@ -63,7 +63,7 @@ class Glances(RecorderPart):
         root = loss.grad_fn
         if not self._known or root is None or not self._graphs.nodes.is_untouched_from(first):
             return None
-        nodes, outline = self._outline(root, (location, path), first)
+        nodes, outline = self._outline(root, (location, *path), first)
         known = self._known.get(outline)
         if known is None:
             return None
@@ -87,7 +87,9 @@ class Glances(RecorderPart):
         self._log.rows["edges"].frombytes(numbers[edges].tobytes())
         self._log.rows["module_calls"].frombytes(numbers[module_calls].tobytes())
 
-    def remember(self, run: RunningBackward, path: int, first: int, edges_from: int, module_calls_from: int) -> None:
+    def remember(
+        self, run: RunningBackward, path: Iterable[int], first: int, edges_from: int, module_calls_from: int
+    ) -> None:
         """Keep what a plain backward at rest has just logged, in two tables from these places on, unless that is known."""
         start = node_id(first)
         ids = run.graph.walk.ids
@@ -99,7 +101,7 @@ class Glances(RecorderPart):
         if self._known_nodes > _MOST_NODES:
             self._known.clear()
             self._known_nodes = 0
-        nodes, outline = self._outline(run.roots[0], (run.location, path), first)
+        nodes, outline = self._outline(run.roots[0], (run.location, *path), first)
         leaves: dict[int, Node] = {position: node for position, node in enumerate(nodes) if ids[node] < 0}
         operations = [ids[node] for node in nodes if ids[node] > 0]
         edges = self._log.rows["edges"][edges_from:]

@@ -7,6 +7,7 @@ agrees with remembered ones. A card says so when it shows a line that was found 
 """
 
 from array import array
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from workbench.capture.periodic import PeriodicTasks
 from workbench.trace.tables import DTYPES, NONE, Rows, node_id
 
 _MAX_REMEMBERED_NODES = 1 << 20
+_LONGEST_PATH = 1 << 18
 _SECONDS_OF_A_DEAR_SEARCH = 0.002
 _ROUNDS_BETWEEN_TASKS = 16
 _EVER_NEW = 32
@@ -35,6 +37,7 @@ class _Round(NamedTuple):
     operations: "array[int]"
     module_calls: Rows
     """Their times count from the round's first node."""
+    path: "array[int]"
 
 
 class Rounds(RecorderPart):
@@ -50,8 +53,8 @@ class Rounds(RecorderPart):
         self._new_in_a_row = 0
         self.first = self._graphs.nodes.end()
         """The position of the running round's first node."""
-        self.path = 0
-        """The sum of the keys of the user's own lookups in this round. It tells two branches with the same graph apart."""
+        self.path: deque[int] = deque(maxlen=_LONGEST_PATH)
+        """The keys of the user's own lookups in this round. It tells two branches with the same graph apart."""
         self._first_module_call = 0
         self._has_sites = False
         """Whether the running round has been given those of a remembered one."""
@@ -81,7 +84,7 @@ class Rounds(RecorderPart):
         """End a round, and begin the next one either watched or at rest."""
         schedule = self._schedule
         self.first = self._graphs.nodes.end()
-        self.path = 0
+        self.path.clear()
         self._has_sites = False
         can_rest = schedule.end_round() and not self._guard.watched_threads
         if not can_rest:
@@ -106,7 +109,8 @@ class Rounds(RecorderPart):
         ids = graph.walk.ids
         positions = [node - start for node in ids.values() if node >= start]
         parameters = [leaf.weight for leaf in graph.walk.held_leaves if type(leaf.tensor) is not Tensor]
-        return hash((site, self.path, self._graphs.nodes.end() - self.first, *map(type, ids), *positions, *parameters))
+        length = self._graphs.nodes.end() - self.first
+        return hash((site, length, *self.path, *map(type, ids), *positions, *parameters))
 
     def _remember(self, signature: int) -> bool:
         """Remember the running round. Return whether its signature was known already, with these sites and no others."""
@@ -115,15 +119,19 @@ class Rounds(RecorderPart):
         known = self._known.get(signature, [])
         if any(each.sites == sites for each in known):
             return len(known) == 1
-        self._remembered_nodes += len(sites) + _NODES_FOR_A_ROUND
+        self._remembered_nodes += len(sites) + len(self.path) + _NODES_FOR_A_ROUND
         if self._remembered_nodes > _MAX_REMEMBERED_NODES:
             self._known.clear()
             self._remembered_nodes = 0
         calls = np.frombuffer(self._log.rows["module_calls"][self._first_module_call :], DTYPES["module_calls"])
         calls["time"] -= node_id(self.first)
-        self._known.setdefault(signature, []).append(_Round(sites, nodes.operations[self.first - nodes.base :], calls))
+        operations = nodes.operations[self.first - nodes.base :]
+        self._known.setdefault(signature, []).append(_Round(sites, operations, calls, self._packed_path()))
         self._longest = max(self._longest, len(sites))
         return False
+
+    def _packed_path(self) -> "array[int]":
+        return array("q", map(hash, self.path))
 
     def _take_sites(self, known: _Round, sites: "array[int]") -> None:
         """Give the first nodes of the running round these sites, with the calls of modules that a remembered one made."""
@@ -149,6 +157,8 @@ class Rounds(RecorderPart):
         candidates = [(_agreement(operations, each), each) for known in self._known.values() for each in known]
         length = max(length for length, _ in candidates)
         best = [each for its_length, each in candidates if its_length == length]
+        path = self._packed_path()
+        best = [each for each in best if each.path[: len(path)] == path] or best
         choices = np.array([each.sites[:length] for each in best], np.intc)
         seen = np.array(nodes.sites[start : start + length], np.intc)
         sites = np.where((seen == NONE) & (choices == choices[0]).all(axis=0), choices[0], seen)

@@ -17,7 +17,6 @@ from workbench.capture.live.saves import saves_of
 _FLOAT = torch.float32
 _FORM = attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
 _USUAL_FORMS = {(_FLOAT, True, False, False), (torch.float64, True, False, False)}
-_sum, _item = Tensor.sum, Tensor.item  # to look them up each time would pass a wire
 _HUGE = 1e25
 """A scaled gradient of this size may overflow even in float32."""
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -71,7 +70,7 @@ def are_plainly_finite(tensors: Sequence[Any]) -> bool:
         return False
     if not _USUAL_FORMS.issuperset(map(_FORM, tensors)) or not compat.have_memory(tensors):
         return False
-    return math.isfinite(sum(map(_item, map(_sum, tensors))))
+    return math.isfinite(sum(map(compat.item_of, map(compat.sum_of, tensors))))
 
 
 def non_finite(gradients: Sequence[Tensor | None]) -> list[int]:
