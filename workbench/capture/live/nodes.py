@@ -42,7 +42,8 @@ from workbench.trace.tables import (
 
 SAVES_PER_WALK = 4_000
 """Saves are logged for the explorer alone. Those of further nodes are read only if something goes wrong."""
-_TIME_BLOCK_BITS = TICK_BITS + BLOCK_BITS
+_STAMP_BLOCK = 1 << BLOCK_BITS
+_TIME_BLOCK = _STAMP_BLOCK << TICK_BITS
 _STAMP = "autograd-workbench"
 _as_int = struct.Struct("i").pack
 _edge_row = row_packer("edges")
@@ -165,7 +166,7 @@ class Nodes:
         self._has_pins = True
         for below, _ in node.next_functions:
             is_inner_node = below is not None and type(below) is not AccumulateGrad
-            if is_inner_node and (own_id ^ self.pinned_id(below)) >> _TIME_BLOCK_BITS:  # the edge leaves its block
+            if is_inner_node and own_id ^ self.pinned_id(below) >= _TIME_BLOCK:  # the edge leaves its block
                 free_through_queue(node, below)
 
     def pin(self, node: Node) -> None:
@@ -310,6 +311,8 @@ class Nodes:
         read = self._read
         operations = self.operations
         operation_of = self.operation_of
+        first_id = node_id(base)
+        sequence_nr_of = compat.sequence_nr_of
         add_edge = self._log.rows["edges"].frombytes
         while stack or waiting_roots:
             if stack:
@@ -323,7 +326,7 @@ class Nodes:
                     continue
                 ids[node] = self.identify(node)
             own_id = ids[node]
-            index = (own_id >> TICK_BITS) - 1 - base
+            index = (own_id - first_id) >> TICK_BITS
             if index >= 0:
                 is_new = not read[index]
                 read[index] |= _EDGES
@@ -334,7 +337,7 @@ class Nodes:
                 new_nodes.append(node)
             elif not revisit or FIRST_TIME <= own_id < oldest:
                 continue
-            block_bits = _TIME_BLOCK_BITS if own_id >= FIRST_TIME else BLOCK_BITS
+            block = _TIME_BLOCK if own_id >= FIRST_TIME else _STAMP_BLOCK
             for below, _ in node.next_functions:
                 if below is None:
                     continue
@@ -344,18 +347,18 @@ class Nodes:
                     if kind is AccumulateGrad:
                         below_id = self._leaf(below, walk)
                     else:
-                        number = compat.sequence_nr_of(below)
+                        entry = sequence_nr_of(below) - base
                         operation = operation_of[kind]
-                        if 0 <= number - base < length and operations[number - base] in (operation, NONE):
-                            operations[number - base] = operation
-                            below_id = (number + 1) << TICK_BITS | NODE_TICK
+                        if 0 <= entry < length and (operations[entry] == NONE or operations[entry] == operation):
+                            operations[entry] = operation
+                            below_id = first_id + entry * FIRST_TIME
                         else:
                             below_id = self.identify(below)
                         stack.append(below)
                     ids[below] = below_id
                 if is_new:
                     add_edge(_edge_row(own_id, below_id))
-                    if below_id > 0 and (own_id ^ below_id) >> block_bits:  # the edge leaves its block
+                    if own_id ^ below_id >= block:  # the edge leaves its block, and leads to no leaf
                         free_through_queue(node, below)
         if with_saves:
             time = self._log.now()

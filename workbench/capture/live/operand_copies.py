@@ -74,7 +74,8 @@ class OperandCopies:
             self._nbytes += len(copy.content)
 
     def changed_among(self, nodes: Iterable[int]) -> set[int]:
-        return {node for node in self.by_node.keys() & nodes if any(map(OperandCopy.has_changed, self.by_node[node]))}
+        copied = self.by_node.keys() & nodes if self.by_node else ()
+        return {node for node in copied if any(map(OperandCopy.has_changed, self.by_node[node]))}
 
     def forget(self, nodes: Iterable[int]) -> None:
         for node in self.by_node.keys() & nodes:

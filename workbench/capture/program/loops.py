@@ -220,7 +220,11 @@ class Loops:
         if len(last.chain) > beneath and len(location.chain) > beneath:
             is_shortened = last.chain[beneath].call.is_shortened or location.chain[beneath].call.is_shortened
             is_same_call = is_shortened and known_depth > beneath
-            return None if is_same_call else partial(self._begin_unless_counter_stands, loop)
+            if is_same_call:
+                return None
+            return (
+                partial(self._begin_unless_counter_stands, loop) if loop.counters else partial(self._begin, loop, False)
+            )
         if last is location:
             return partial(self._begin_if_alone, loop) if loop.value is None else if_moved
         return if_moved
@@ -272,6 +276,8 @@ class Loops:
         return False
 
     def _begin_if_counter_moved(self, loop: LiveLoop, location: Location, frame: FrameType) -> None:
+        if loop.value is None and not loop.trains:
+            return
         time = self.begins_at or self._log.now()
         has_begun_anew = loop.trains and self._begin_outer_loops_that_moved(loop, location, frame, time)
         if has_begun_anew or self._has_gone_round(loop, location, frame, time):
