@@ -1,7 +1,8 @@
-"""Times plain cells, `%%gradcheck` and anomaly mode in turn, in one real kernel, report and explorer included."""
+"""Times `%%gradcheck` and anomaly mode against plain cells, in real kernels, report and explorer included."""
 
 import argparse
 import statistics
+from itertools import zip_longest
 
 import workloads
 from kernel import kernel, machine
@@ -22,24 +23,30 @@ def set_up(name, device):
 
 
 def ratios(name, device, rounds, variants):
-    """The plain run's seconds, and for each variant its ratios to the plain runs on either side of it.
+    """The plain run's seconds, and for each variant its ratios to a plain run.
 
-    A shared machine changes speed from second to second. Only `%%gradcheck` is timed in every round, and the others once.
+    A shared machine changes speed from second to second. So the two cells run in two kernels that take short turns, and the
+    kernels swap roles in each round. Only `%%gradcheck` is timed in every round, and the others once.
     """
     found = {variant: [] for variant in variants}
-    with kernel() as running:
-        running.run("%%gradcheck\nworkloads.lstm(3)()")  # this pays for the imports
-
-        def seconds(variant):
-            running.run(set_up(name, device))
-            return running.run(CELLS[variant])
-
-        plain = [seconds("plain")]
+    plain = []
+    turn = 0.1 if device == "cpu" else 3_600  # a GPU would go on working for a kernel that is stopped
+    with kernel() as first, kernel() as second:
+        for each in (first, second):
+            each.run("%%gradcheck\nworkloads.lstm(3)()")  # this pays for the imports
         for variant in ["gradcheck"] * (rounds - 1) + variants:
-            own = seconds(variant)
-            plain.append(seconds("plain"))
-            found[variant].append(own / statistics.mean(plain[-2:]))
-        assert running.value("(report.findings, report._answer.errors)") == "((), [])", "the recording was not sound"
+            first, second = second, first
+            for each in (first, second):
+                each.run(set_up(name, device))
+            runs = first.run_in_turns(CELLS["plain"], turn), second.run_in_turns(CELLS[variant], turn)
+            turns = zip_longest(*runs, fillvalue=0)
+            plain_seconds, own_seconds = map(max, zip(*turns, strict=True))
+            plain.append(plain_seconds)
+            found[variant].append(own_seconds / plain_seconds)
+            if variant == "gradcheck":
+                assert second.value("(report.findings, report._answer.errors)") == "((), [])", (
+                    "the recording was not sound"
+                )
     return statistics.median(plain), found
 
 
