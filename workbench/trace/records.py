@@ -386,6 +386,8 @@ class Symptom(Struct, frozen=True):
     numbers: tuple[float, ...] = ()
     module: ModuleId = -1
     detail: str = ""
+    shape: tuple[int, ...] = ()
+    broadcast_shape: tuple[int, ...] = ()
 
 
 ExperimentName = Literal["wrong_backward", "mixes_samples", "sees_future"]

@@ -5,7 +5,7 @@ Only sizes and axes are read, and no saved tensor is unpacked: that could run th
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -43,7 +43,8 @@ _LAYERS = {"Addmm", "Mm", "Bmm", "Convolution", "Linear"}
 class _Seen(NamedTuple):
     what: SymptomName
     earlier: Node | None = None
-    detail: str = ""
+    shape: Sequence[int] = ()
+    broadcast_shape: Sequence[int] = ()
 
 
 class LossGraphProbe(Probe):
@@ -76,11 +77,13 @@ class LossGraphProbe(Probe):
             self._note_all(run, node, list(_single_scores(node, batch_sizes)))
 
     def _note_all(self, run: RunningBackward, node: Node, found: list[_Seen]) -> None:
-        for what, other, detail in found:
+        for what, other, shape, broadcast_shape in found:
             at, earlier = (self._moment(run, each) if each else None for each in (node, other))
             if at and (what, at.site) not in self._told:
                 self._told.add((what, at.site))
-                self._log.symptom(Symptom(what, at, earlier, detail=detail))
+                self._log.symptom(
+                    Symptom(what, at, earlier, shape=tuple(shape), broadcast_shape=tuple(broadcast_shape))
+                )
 
     def _moment(self, run: RunningBackward, node: Node) -> Moment:
         own_id = run.graph.walk.ids[node]
@@ -153,7 +156,7 @@ def _broadcast(node: Node, is_averaged: bool) -> Iterator[_Seen]:
         shapes += [list(save.tensor.shape) for save in saves_of(node)] or [pairs]
     if all(shape in forms for shape in shapes) and not _are_paired_on_purpose(operands):
         what: SymptomName = "broadcast" if name_of(node) in _COMPARISONS else "broadcast_operand"
-        yield _Seen(what, operands[0], f"{shapes[0]} {pairs}")
+        yield _Seen(what, operands[0], shapes[0], pairs)
 
 
 def _are_paired_on_purpose(operands: list[Node]) -> bool:
@@ -177,7 +180,7 @@ def _classes_over_the_batch(node: Node) -> Iterator[_Seen]:
     """Find a softmax down the rows that a last layer has given. A square of similarities is normalised both ways on purpose."""
     match as_softmax(node):
         case Softmax(scores, [rows, columns], 0, _) if rows != columns > 1 and _is_a_linear_layer(scores):
-            yield _Seen("softmax_over_batch", detail=str([rows, columns]))
+            yield _Seen("softmax_over_batch", shape=[rows, columns])
 
 
 def _is_a_linear_layer(node: Node) -> bool:
@@ -202,9 +205,9 @@ def _single_scores(node: Node, batch_sizes: set[int]) -> Iterator[_Seen]:
     if name_of(layer) not in ("Addmm", "Mm", "Convolution") or _shape(layer)[1:2] != [1]:
         return
     if shape[axis] == 1 and _is_the_outputs_axis(layer, shape, axis):
-        yield _Seen("softmax_over_one", detail=str(shape))
+        yield _Seen("softmax_over_one", shape=shape)
     elif batch_sizes == {shape[axis]} and shape.count(shape[axis]) == 1 and math.prod(shape) > shape[axis] > 1:
-        yield _Seen("softmax_over_batch", detail=str(shape))
+        yield _Seen("softmax_over_batch", shape=shape)
 
 
 def _is_the_outputs_axis(layer: Node, shape: list[int], axis: int) -> bool:

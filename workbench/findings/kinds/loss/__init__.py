@@ -67,7 +67,7 @@ def find(context: Context) -> Iterator[Noticed]:
 
 
 def describe(context: Context, finding: Noticed) -> Card:
-    shape, _, compared = finding.symptom.detail.replace("] [", "]|[").partition("|")
+    shape, compared = str(list(finding.symptom.shape)), str(list(finding.symptom.broadcast_shape))
     return symptom_card(context, finding.symptom, _WORDS[finding.symptom.what], shape=shape, compared=compared)
 
 

@@ -21,7 +21,7 @@ def operators(context: Context, finding: Noticed) -> list[Operator[Noticed]]:
 
 def same_shape(context: Context, finding: Noticed) -> Iterator[Repair]:
     location = context.program.location(finding.symptom.at.site)
-    further_axes = ast.literal_eval("[" + finding.symptom.detail.rpartition("[")[2])[2:]
+    further_axes = finding.symptom.broadcast_shape[2:]
     if set(further_axes) <= {1}:
         call = ".flatten()"
     elif further_axes[0] > 1:  # the lines that follow may need those axes
