@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from support.programs import namespace, recorded
 
 SETUP = """
@@ -319,6 +320,84 @@ def test_a_loss_that_blows_up_in_the_last_iterations_is_seen_as_with_all(early_r
     reports = [recorded(source, all=all) for all in (False, True)]
     by_default, with_all = ([each.kind for each in (*report.findings, *report.questions)] for report in reports)
     assert by_default == with_all != []
+
+
+LOOPS_THAT_BEGIN_WITH_A_NODE = [
+    "for step, y in enumerate(w.sigmoid() for _ in range(80)):",
+    "for step, y in enumerate(map(lambda _: w[:].sigmoid(), range(80))):",
+    "for step in range(80):\n    y = Exp.apply(w)",
+]
+
+
+@pytest.mark.parametrize("header", LOOPS_THAT_BEGIN_WITH_A_NODE)
+def test_an_iteration_has_the_nodes_that_were_made_before_its_first_known_line(early_rest, header):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(result := x.exp())
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    source = f"{header}\n    if step == 70:\n        y.mul_(2)\n    y.sum().backward()"
+    (finding,) = recorded(source, namespace(Exp=Exp, w=torch.ones(2, requires_grad=True))).findings
+    assert (finding.saved.iteration, finding.backward.iteration, finding.carried) == (70, 70, ())
+
+
+def test_a_method_that_the_program_has_replaced_is_followed_again(early_rest):
+    with pytest.MonkeyPatch.context() as patches:
+        source = """
+            w = torch.ones(2, requires_grad=True)
+            for step in range(100):
+                if step == 40:
+                    replace(torch.Tensor, "mul_", torch.Tensor.mul_)
+                y = w.exp()
+                y.data.mul_(2 if step == 90 else 1)
+                y.sum().backward()
+            restore()
+        """
+        (finding,) = recorded(source, namespace(replace=patches.setattr, restore=patches.undo)).findings
+    assert (finding.kind, finding.writes[0].iteration) == ("silent", 90)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "SparseAdam"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("until", "kinds"), [(80, []), (70, ["unzeroed"])])
+def test_a_sparse_gradient_that_is_no_longer_cleared_is_found(early_rest, optimizer, set_to_none, until, kinds):
+    report = recorded(f"""
+        table = nn.Embedding(5, 2, sparse=True)
+        opt = torch.optim.{optimizer}(table.parameters(), lr=0.01)
+        for step in range(80):
+            if step < {until}:
+                opt.zero_grad({set_to_none})
+            table(torch.tensor([1, 2])).square().sum().backward()
+            opt.step()
+    """)
+    assert [finding.kind for finding in report.findings] == kinds
+
+
+def test_an_input_that_lies_where_a_gradient_was_is_not_taken_for_it():
+    report = recorded("""
+        net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        opt = torch.optim.SGD(net.parameters(), lr=0.01)
+        for step in range(20):
+            opt.zero_grad()
+            inputs = [torch.randn(6, 4).clamp_(-1, 1) for _ in range(20)]
+            net(inputs[0]).square().mean().backward()
+            opt.step()
+    """)
+    assert (report.findings, report.questions) == ((), ())
+
+
+def test_the_input_of_several_layers_is_not_taken_for_what_one_of_them_changes():
+    report = recorded("""
+        x, net = torch.ones(2), nn.Sequential(nn.Linear(2, 3), nn.Sigmoid(), nn.ReLU(inplace=True))
+        net(x).sum().backward()
+    """)
+    assert "x" not in report.findings[0].names
+    assert "The result of the Sigmoid layer was changed" in str(report)
 
 
 def test_a_known_branch_that_takes_the_place_of_another_is_not_taken_for_it(early_rest):

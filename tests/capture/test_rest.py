@@ -4,6 +4,7 @@ import _thread
 import copy
 import ctypes
 import gc
+import inspect
 import json
 import operator
 import pickle
@@ -25,6 +26,7 @@ from support.releases import need_torchscript
 from support.shell import run_cells
 
 from workbench.capture import compat
+from workbench.capture.live.young_tensors import YoungTensors
 from workbench.capture.recorder import Recorder
 
 pytestmark = pytest.mark.usefixtures("early_rest")
@@ -219,6 +221,14 @@ def test_a_loop_rests_whichever_function_starts_its_backward(call):
     assert set(scope["seen"][30:]) == {0}
 
 
+def test_tracing_a_model_after_its_training_gives_no_warning_of_ours():
+    need_torchscript()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        report = recorded("net = nn.Linear(2, 1)\nnet(torch.ones(2)).backward()\ntorch.jit.trace(net, torch.ones(2))")
+    assert "No autograd fault seen" in str(report)
+
+
 def test_a_default_device_can_be_unset_after_the_recorder_has_woken_beneath_it():
     source = """
         torch.set_default_device("cpu")
@@ -269,6 +279,34 @@ def test_a_graph_is_found_after_the_collector_has_moved_it_on(generation):
     """
     (finding,) = recorded(source, namespace(gc=gc, generation=generation)).findings
     assert (finding.kind, finding.saved.line, finding.writes[0].line) == ("silent", 3, 6)
+
+
+def test_a_graph_is_found_even_if_the_collector_runs_during_the_search():
+    w = torch.ones((), requires_grad=True)
+    for allocations_left in range(40):
+        gc.collect(0)
+        young_tensors = YoungTensors()
+        result = w.exp()
+        filler = [set() for _ in range(gc.get_threshold()[0] - gc.get_count()[0] - allocations_left)]
+        found = young_tensors.with_new_graphs(exactly=True)
+        assert any(each is result for each in found), len(filler)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(torch.nn.Module, "__call__"), (torch.Tensor, "backward")])
+def test_a_method_can_be_taken_from_its_class_and_mocked(owner, name):
+    def calls(net, x):
+        with mock.patch.object(owner, name, autospec=True, side_effect=vars(owner)[name]) as mocked:
+            net(x).sum().backward()
+        return mocked.call_count, inspect.isfunction(vars(owner)[name]), x.backward.__name__
+
+    plain, checked = plain_and_recorded(calls)
+    assert plain == checked
+
+
+def test_a_method_that_was_added_and_removed_does_not_stop_a_later_recording():
+    with mock.patch.object(torch.Tensor, "twice", lambda tensor: tensor * 2, create=True):
+        recorded(LOOP, scope_with(lambda net, x: x.twice()))
+    assert "No autograd fault seen" in str(recorded(LOOP, scope_with(lambda net, x: None)))
 
 
 def test_an_interrupt_does_not_land_where_torch_looks_a_method_up_on_the_class():

@@ -130,6 +130,19 @@ def test_the_card_the_data_and_the_explorer_agree():
     assert Scene(report._explanation).overview()["stops"][-1]["counters"] == "epoch 3, i 10"
 
 
+def test_an_await_within_an_iteration_begins_no_new_one():
+    source = """
+        async def main():
+            for i in range(5):
+                loss = w.exp()
+                await asyncio.sleep(0)
+                loss.backward()
+        asyncio.run(main())
+    """
+    report = recorded(source, namespace(asyncio=asyncio, w=torch.ones((), requires_grad=True)))
+    assert "5 backwards over 5 iterations" in str(report)
+
+
 def test_tasks_that_take_turns_are_no_loop():
     source = """
         async def job():

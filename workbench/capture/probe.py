@@ -117,7 +117,7 @@ class Probe(RecorderPart):
         """That tensor is a weight."""
 
     def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
-        """That tensor is no weight, and so may be a gradient."""
+        """That tensor is no weight, and so may be a gradient. A sparse one gives its identity for its storage."""
 
     def before_backward(self, run: RunningBackward) -> None:
         """The graph has been walked, and the engine is about to run it."""

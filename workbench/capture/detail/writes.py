@@ -186,7 +186,7 @@ class Writes(RecorderPart):
         if not nodes_made and weight != NONE:
             self._probes.tell(Probe.after_update_by_hand, moment, weight)
         elif not nodes_made:
-            self._probes.tell(Probe.after_plain_write, moment, write.name, storage)
+            self._probes.tell(Probe.after_plain_write, moment, write.name, storage or compat.identity_of(tensor))
         call = self._log.word(write.name)
         row = _write_row(time, time, 1, site, call, storage, weight, before, after, flags, nodes_made)
         self._log.rows["writes"].frombytes(row)

@@ -3,18 +3,36 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 Function = Callable[..., Any]
 
 
-class Method:
+class StandIn:
+    """Takes a function's place in a class. It passes for that function with those who read `vars`, as `mock` does."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._original(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
+
+    @property
+    def __code__(self) -> CodeType:
+        return self._original.__code__
+
+
+class Method(StandIn):
     """Stands in for a method on instances, and leaves the original on the class, where others compare and wrap it."""
 
     def __init__(self, original: Function, replacement: Function) -> None:
-        self._original = original
-        self._replacement = replacement
+        super().__init__(original)
+        self._replacement = functools.wraps(original)(replacement)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self._original if instance is None else MethodType(self._replacement, instance)
@@ -35,7 +53,10 @@ class Patch:
         self.owner = owner
         self.name = name
         self.original = getattr(owner, name)
-        self.replacement = functools.wraps(self.original)(wrap(self.original))
+        replacement = wrap(self.original)
+        # A wrapper that the program has made of a stand-in has that one's attributes, which must not replace these.
+        merged = () if isinstance(replacement, StandIn) else functools.WRAPPER_UPDATES
+        self.replacement = functools.update_wrapper(replacement, self.original, updated=merged)
         self._own = vars(owner).get(name)
         """None if the attribute is inherited."""
 

@@ -114,7 +114,7 @@ class Patches(RecorderPart):
 
     def _on_turn(self, loop: LiveLoop, location: Location, frame: FrameType, time: int) -> None:
         if loop.trains and not self._schedule.is_resting:
-            self._tripwires.note_turn(location, loop.call.depth)
+            self._tripwires.note_turn(loop, location, time)
         if not loop.in_module:
             self._guard.run(self._probes.tell, Probe.on_turn, loop, location, frame, time)
 

@@ -27,8 +27,10 @@ from workbench.capture.compat import next_sequence_nr
 from workbench.capture.hooks.patch import Function
 from workbench.capture.hooks.wires import Wires
 from workbench.capture.parts import Parts, RecorderPart
+from workbench.capture.program.loops import LiveLoop
 from workbench.capture.program.stacks import Location
 from workbench.capture.sentinel.rounds import Rounds
+from workbench.trace.tables import nodes_before
 
 
 class Need(Enum):
@@ -160,13 +162,19 @@ class Tripwires(RecorderPart):
             place.detaches = True
             self._have_told(place)
 
-    def note_turn(self, location: Location, depth: int) -> None:
-        """Have the recorder look, also at rest, at the location at which a loop of this depth has gone round."""
+    def note_turn(self, loop: LiveLoop, location: Location, time: int) -> None:
+        """Have the recorder look, also at rest, where a loop goes round. A generator may begin the forward pass earlier."""
         if not self.wires.are_laid:
             return
-        place = self._first_place(location.chain[depth:])
+        first_node = nodes_before(time) - self._log.adopted_nodes
+        self._mark_beginning(location.chain[loop.call.depth :], first_node)
+        if loop.fetched_by and time == loop.fetched_at and first_node < next_sequence_nr():
+            self._mark_beginning(loop.fetched_by.chain[loop.call.depth + 1 :], first_node)
+
+    def _mark_beginning(self, calls: tuple[Location, ...], first_node: int) -> None:
+        place = self._first_place(calls)
         if place is None:
-            self._unwired_turn = next_sequence_nr()
+            self._unwired_turn = first_node
             self.wires.plain.clear()
         elif not place.begins_turn:
             place.begins_turn = True
@@ -225,8 +233,7 @@ class Tripwires(RecorderPart):
     def _look(self, frame: FrameType, key: int) -> None:
         """Look where the program stands. A round that goes on without its backward is something new."""
         with self._guard.lock:
-            self._position.assign_unseen_nodes()
-            self._position.loops.visit(frame)
+            self._position.locate(frame)
         if self._rounds.is_too_long() and not self._is_mode_off_on_purpose():
             self.wake(key)
 

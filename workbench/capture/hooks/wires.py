@@ -7,8 +7,8 @@ frame of ours, and a function keeps its identity. `tripwires` says what this is 
 import importlib
 import operator
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial, partialmethod
 from itertools import count
 from sys import _getframe
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
@@ -19,14 +19,15 @@ from torch import Tensor, is_grad_enabled
 
 from workbench.capture import compat
 from workbench.capture.detail.call_kinds import is_ignored
-from workbench.capture.hooks.patch import Function, Patch
+from workbench.capture.hooks.patch import Function, Patch, StandIn
 
 _OPERATORS = re.compile(
     r"__([ir]?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)|[lg][te]|neg|setitem|array|dlpack|float)__"
 )
 """`__getitem__` has no wire, because Python would take tensors for sequences from then on."""
-_FUNCTION_TYPES = (BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType)
+_FUNCTION_TYPES = (BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType, partialmethod)
 _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode")
+_OTHER_METHODS = ((torch.nn.Module, "__call__"), (torch.autograd.graph.saved_tensors_hooks, "__enter__"))
 _MODULES = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, *compat.INNER_FUNCTIONS)
 
 _numbers = count()
@@ -45,11 +46,11 @@ class _Wire:
         self._wires = wires
         self._plain = wires.plain
         self._on_lookup = wires.on_lookup
-        self._original = original
+        self._original: Any = original
         self._number = next(_numbers) << 48
 
 
-class _MethodWire(_Wire):
+class _MethodWire(_Wire, StandIn):
     @compat.not_interrupted_on_entry  # torch looks its methods up on the class, and drops any error in that
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -125,24 +126,31 @@ class Wires:
         self.are_muted = False
         """Is set while one of torch's optimizers makes its many calls, none of which matters."""
         self._patches: list[Patch] = []
+        self._members: list[object] = []
+        """What the wired classes held once the wires were laid."""
 
     @property
     def are_laid(self) -> bool:
         return bool(self._patches)
 
     def lay(self) -> None:
-        """Lay the wires, or lay again those that a library has replaced for a while, as `torch.fx` does."""
-        if not self._patches:
-            methods: list[tuple[type, str]] = [(Tensor, name) for name in _functions_of(Tensor)]
-            methods += [(torch.nn.Module, "__call__"), (torch.autograd.graph.saved_tensors_hooks, "__enter__")]
-            self._patches = [Patch(owner, name, partial(_MethodWire, self)) for owner, name in methods]
-            self._patches.append(Patch(Tensor, "data", partial(_PropertyWire, self)))
-        for patch in self._patches:
-            patch.apply()
+        """Lay the wires, or lay them again on the methods that the program has replaced."""
+        if self.are_laid and self._members == _members_of_classes():
+            return
+        if not self.are_laid:
+            self._add(Patch(Tensor, "data", partial(_PropertyWire, self)))
+        for owner, name in [*((Tensor, name) for name in _methods_of_tensor()), *_OTHER_METHODS]:
+            if type(_member(owner, name)) in _FUNCTION_TYPES:
+                self._add(Patch(owner, name, partial(_MethodWire, self)))
+        self._members = _members_of_classes()
         for module in _MODULES:
             if not isinstance(module, _WiredModule):
                 wires = {name: _FunctionWire(self, name) for name in _functions_of(module)}
                 module.__class__ = type(type(module).__name__, (_WiredModule, type(module)), wires)
+
+    def _add(self, patch: Patch) -> None:
+        self._patches.append(patch)
+        patch.apply()
 
     def remove(self) -> None:
         for patch in self._patches:
@@ -151,13 +159,31 @@ class Wires:
             if isinstance(module, _WiredModule):
                 module.__class__ = type(module).__bases__[-1]
         self._patches = []
+        self._members = []
+
+
+def _members_of_classes() -> list[object]:
+    return [*vars(Tensor).values(), *(_member(owner, name) for owner, name in _OTHER_METHODS)]
+
+
+def _member(owner: type, name: str) -> object:
+    return vars(owner).get(name) or vars(compat.TensorBase).get(name)
+
+
+def _methods_of_tensor() -> Iterator[str]:
+    return filter(_matters, {**vars(compat.TensorBase), **vars(Tensor)})
+
+
+def _functions_of(module: ModuleType) -> Iterator[str]:
+    if module in compat.INNER_FUNCTIONS:  # only a late `inplace=True` gets to these by a way that has no wire
+        names = dir(compat.INNER_FUNCTIONS[module])
+        return (name for name in names if name.endswith("_") and not name.startswith("_"))
+    members = vars(module).copy().items()
+    names = [name for name, member in members if callable(member) and not issubclass(type(member), type)]
+    return filter(_matters, [*names, *(_GRAD_MODES if module is torch else ())])
 
 
 @cache
-def _functions_of(owner: type | ModuleType) -> list[str]:
-    """Return the names of those functions of a class or module which may compute, write or switch gradients off."""
-    if owner in compat.INNER_FUNCTIONS:  # only a late `inplace=True` gets to these by a way that has no wire
-        return [name for name in dir(compat.INNER_FUNCTIONS[owner]) if name.endswith("_") and not name.startswith("_")]
-    members = {**vars(compat.TensorBase), **vars(owner)} if owner is Tensor else vars(owner)
-    names = [name for name, member in members.items() if type(member) in _FUNCTION_TYPES or name in _GRAD_MODES]
-    return [name for name in names if (_OPERATORS.fullmatch(name) if name.startswith("__") else not is_ignored(name))]
+def _matters(name: str) -> bool:
+    """Return whether a function of this name may compute, write or switch gradients off."""
+    return bool(_OPERATORS.fullmatch(name)) if name.startswith("__") else not is_ignored(name)

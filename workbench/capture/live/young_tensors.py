@@ -32,34 +32,40 @@ class YoungTensors:
         The oldest generation holds all of the program's objects. So unless `exactly` is set, a search of that is put off.
         """
         numbers = range(self._first_number, compat.next_sequence_nr())
-        earlier = self._collections
         self._first_number = numbers.stop
-        self._collections = gc.get_stats()
-        generations = 1 if self._collections == earlier else 2
-        if numbers and self._collections[1:] != earlier[1:] and self._owed_from is None:
-            self._owed_from = numbers.start
+        tensors = self._search_young_generations(numbers.start) if numbers else []
         if exactly and self._owed_from is not None:
             numbers = range(self._owed_from, numbers.stop)
-            generations = 3
+            tensors += _tensors_in(2)
             self._owed_from = None
-        if not numbers:
-            return []
-        with_graph = filter(_REQUIRES_GRAD, _tensors_in(range(generations)))
+        with_graph = filter(_REQUIRES_GRAD, tensors)
         return [
             tensor
             for tensor in with_graph
             if (node := compat.node_of(tensor)) and compat.sequence_nr_of(node) in numbers
         ]
 
+    def _search_young_generations(self, first_number: int) -> list[Tensor]:
+        """A collection can come at any allocation, so whether there was one is asked only after each search."""
+        earlier = self._collections
+        tensors = _tensors_in(0)
+        self._collections = gc.get_stats()
+        if self._collections != earlier:
+            tensors += _tensors_in(1)
+            self._collections = gc.get_stats()
+        if self._collections[1:] != earlier[1:] and self._owed_from is None:
+            self._owed_from = first_number
+        return tensors
 
-def _tensors_in(generations: range) -> list[Tensor]:
-    """Return the tensors among the objects of some generations.
+
+def _tensors_in(generation: int) -> list[Tensor]:
+    """Return the tensors among the objects of one generation.
 
     The three steps run within one call of a function in C, so that no other thread runs while we hold all those objects.
     Python cannot finish building a tuple that somebody else refers to.
     """
     objects: list[Any] = []
-    collecting: Iterator[Tensor] = filter(None, map(objects.extend, map(gc.get_objects, generations)))
+    collecting: Iterator[Tensor] = filter(None, map(objects.extend, map(gc.get_objects, [generation])))
     choosing = compress(objects, map(_is_tensor_class, map(type, objects)))
     letting_go: Iterator[Tensor] = filter(None, map(list.clear, [objects]))
     return list(chain(collecting, choosing, letting_go))

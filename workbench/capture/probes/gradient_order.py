@@ -127,7 +127,7 @@ class GradientOrderProbe(Probe):
 
     def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
         owner = self._storages.get(storage)
-        if owner is None:
+        if owner is None or self._memories[owner]() is None:  # another tensor may lie where a gradient was
             return
         if call.endswith(_UNSCALING):
             if self._clip:

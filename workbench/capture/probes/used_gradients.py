@@ -23,8 +23,8 @@ from workbench.trace.tables import NONE
 _OVERWRITING = ("zero_", "fill_", "copy_", "__setitem__")
 _GRADIENT = attrgetter("grad")
 
-Memory = weakref.ref[UntypedStorage]
-"""Torch keeps a storage's Python object for as long as the memory."""
+Memory = weakref.ref[UntypedStorage | Tensor]
+"""Torch keeps a storage's Python object for as long as the memory. A sparse gradient has none, and stands for itself."""
 
 
 class _Stepped(NamedTuple):
@@ -48,7 +48,7 @@ class _Used:
     """The first backward that has added to it since."""
 
     def is_still_in(self, gradient: Tensor | None) -> bool:
-        if gradient is None or not _has_own_memory(gradient) or gradient.untyped_storage() is not self.memory():
+        if gradient is None or not _has_own_memory(gradient) or _memory_of(gradient) is not self.memory():
             return False
         if self.added_to is None and _may_be_zeroed_by_numpy(gradient):
             return False
@@ -80,7 +80,7 @@ class UsedGradientsProbe(Probe):
         if set(map(type, gradients)) != {Tensor} or not compat.have_memory(gradients):
             weights = [weight for weight, each in zip(weights, gradients, strict=True) if _has_own_memory(each)]
             gradients = list(filter(_has_own_memory, gradients))
-        memories = list(map(weakref.ref, map(Tensor.untyped_storage, gradients)))
+        memories = list(map(weakref.ref, map(_memory_of, gradients)))
         self._last_step = _Stepped(step.moment, weights, memories, list(map(compat.counted_version, gradients)))
 
     def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:
@@ -125,9 +125,7 @@ class UsedGradientsProbe(Probe):
     def _note_latest(self, leaves: Iterable[tuple[int, Tensor]]) -> None:
         """Note where a backward has left its gradients, for the updates by hand that may follow."""
         by_hand = [(weight, leaf.grad) for weight, leaf in leaves if weight not in self._stepped and leaf.is_leaf]
-        self._latest = {
-            weight: weakref.ref(each.untyped_storage()) for weight, each in by_hand if _has_own_memory(each)
-        }
+        self._latest = {weight: weakref.ref(_memory_of(each)) for weight, each in by_hand if _has_own_memory(each)}
 
     def _apply_writes(self) -> None:
         """Follow the stepped gradients that still exist one by one, and forget those that the program has written to."""
@@ -160,7 +158,13 @@ class UsedGradientsProbe(Probe):
 
 
 def _has_own_memory(gradient: Tensor | None) -> TypeGuard[Tensor]:
-    return gradient is not None and compat.has_storage(gradient) and not compat.is_wrapper(gradient)
+    if gradient is None or compat.is_wrapper(gradient):
+        return False
+    return gradient.is_sparse or compat.has_storage(gradient)
+
+
+def _memory_of(gradient: Tensor) -> UntypedStorage | Tensor:
+    return gradient if gradient.is_sparse else gradient.untyped_storage()
 
 
 @compat.isolated

@@ -61,6 +61,8 @@ class LiveLoop:
     """The number of the iteration within the current run of the loop."""
     fetched_at: int = 0
     """The time at which the loop began to fetch its next item."""
+    fetched_by: Location | None = None
+    """The first call to torch on the way to that item."""
     fetched_first: bool = False
 
 
@@ -293,6 +295,7 @@ class Loops:
     def _note_fetch(self, loop: LiveLoop, is_first: bool, location: Location, frame: FrameType) -> None:
         """Note when a fetch began. It begins an iteration only if there is an item, which shows when the body is reached."""
         loop.fetched_at = self.begins_at or self._log.now()
+        loop.fetched_by = location
         loop.fetched_first = is_first
 
     def _begin_after_fetch(self, loop: LiveLoop, location: Location, frame: FrameType) -> None:

@@ -240,6 +240,8 @@ class Stacks:
             if found is None:
                 if mark:
                     current.f_trace = call
+            elif found is call and code.co_flags & inspect.CO_COROUTINE:  # the event loop resumes it from new frames
+                known_depth = call.depth + 1
             elif self._mark_again(current, call, mark) and known_depth == call.depth:
                 known_depth += 1
             try:

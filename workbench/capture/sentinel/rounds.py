@@ -45,7 +45,7 @@ class Rounds(RecorderPart):
         super().__init__(parts)
         self._periodic_tasks = periodic_tasks
         self.prepare_rest: Callable[[], bool] = bool
-        """Is asked before a rest begins, and returns whether it may."""
+        """Is called before a rest begins, and now and then during one. It returns whether the rest may begin."""
         self._known: dict[int, list[_Round]] = {}
         """By their signatures. One that has several rounds does not tell its lines, and is always watched."""
         self._remembered_nodes = 0
@@ -96,6 +96,8 @@ class Rounds(RecorderPart):
         if self._log.notes.backward_count % _ROUNDS_BETWEEN_TASKS == 0:
             self._find_new_tensors(exactly=False)
             self._periodic_tasks.run()
+            if schedule.is_resting:
+                self.prepare_rest()
         elif schedule.is_resting:
             self._periodic_tasks.walk_new_graphs()
         self._first_module_call = len(self._log.rows["module_calls"])

@@ -281,7 +281,7 @@ class NanProbe(Probe):
 
 
 def _can_read_values() -> bool:
-    return not (compat.in_func_transform() or compat.is_capturing_graph())
+    return not (compat.in_func_transform() or compat.is_capturing_graph() or compat.is_jit_tracing())
 
 
 def _record(check: _Check, bad: list[int], loss: NonFiniteValue | None) -> NonFinite:

@@ -1,6 +1,7 @@
 """Chooses the names by which the author would know a changed tensor."""
 
 import ast
+from itertools import takewhile
 from typing import NamedTuple
 
 from workbench.analysis.events import Event
@@ -52,7 +53,7 @@ def _target(context: Context, writing: SourceLocation, write: Event) -> ast.expr
     """Return what the writing line writes to, if it names it."""
     if write.is_step or not write.was_seen:
         return None
-    if isinstance(writing.node, ast.Call) and not _writes_itself(writing.node, write):
+    if isinstance(writing.node, ast.Call) and not _writes_itself(context, writing.node, write):
         return None
     target = variables.written(writing.node if write.call else writing.statement, context.program.imports(writing.code))
     while isinstance(target, ast.Attribute) and target.attr == "data":
@@ -60,9 +61,12 @@ def _target(context: Context, writing: SourceLocation, write: Event) -> ast.expr
     return target if isinstance(target, (ast.Name, ast.Attribute, ast.Subscript)) else None
 
 
-def _writes_itself(call: ast.Call, write: Event) -> bool:
-    """False for a call such as `load_state_dict(start)`, whose argument is not what it changes."""
-    return variables.called(call) == write.call or write.is_tracked or variables.keyword(call, "out") is not None
+def _writes_itself(context: Context, call: ast.Call, write: Event) -> bool:
+    """False for a call such as `load_state_dict(start)` or `layers(x)`, whose argument is not what it changes."""
+    if variables.called(call) == write.call or variables.keyword(call, "out") is not None:
+        return True
+    within_call = takewhile(lambda frame: not frame.user, reversed(context.trace.stack(write.site)))
+    return write.is_tracked and sum(frame.function.endswith(".forward") for frame in within_call) <= 1
 
 
 def _saved_as(saving: SourceLocation | None, conflict: Conflict) -> list[str]:
