@@ -289,7 +289,8 @@ def test_a_graph_is_found_even_if_the_collector_runs_during_the_search():
         result = w.exp()
         filler = [set() for _ in range(gc.get_threshold()[0] - gc.get_count()[0] - allocations_left)]
         found = young_tensors.with_new_graphs(exactly=True)
-        assert any(each is result for each in found), len(filler)
+        assert any(each is result for each in found)
+        filler.clear()
 
 
 @pytest.mark.parametrize(("owner", "name"), [(torch.nn.Module, "__call__"), (torch.Tensor, "backward")])
