@@ -13,7 +13,7 @@ import threading
 import types
 import warnings
 import weakref
-from functools import partial, wraps
+from functools import partial, partialmethod, wraps
 from unittest import mock
 
 import cloudpickle
@@ -181,9 +181,9 @@ WRAPPED = {
 
 
 @pytest.mark.parametrize("from_step", [0, 50])
-@pytest.mark.parametrize("takes_its_name", [False, True])
+@pytest.mark.parametrize("form", ["plain", "wraps", "partialmethod"])
 @pytest.mark.parametrize(("owner", "name"), WRAPPED.values(), ids=WRAPPED)
-def test_a_wrapper_around_a_function_of_torch_runs_once_for_each_call(owner, name, takes_its_name, from_step):
+def test_a_wrapper_around_a_function_of_torch_runs_once_for_each_call(owner, name, form, from_step):
     source = f"""
         w = torch.ones(1, 4, requires_grad=True)
         for step in range(60):
@@ -200,7 +200,8 @@ def test_a_wrapper_around_a_function_of_torch_runs_once_for_each_call(owner, nam
             return original(tensor * 0.5, *args, **kwargs)
 
         with pytest.MonkeyPatch.context() as patches:
-            wrapper = wraps(original)(halving) if takes_its_name else halving
+            bound = partialmethod(halving) if owner is torch.Tensor else partial(halving)
+            wrapper = wraps(original)(halving) if form == "wraps" else {"plain": halving, "partialmethod": bound}[form]
             scope = namespace(wrap=partial(patches.setattr, owner, name, wrapper), unwrap=patches.undo)
             run(source, scope)
         return scope["w"].grad.tolist()

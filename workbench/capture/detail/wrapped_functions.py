@@ -4,6 +4,7 @@ Torch looks up by name which function it hands to a mode. After `F.dropout = my_
 `my_dropout`, although that is running already and has just called the real one. To call it would run it twice.
 """
 
+from functools import partialmethod
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -23,15 +24,22 @@ def torchs_own(given: Any, frame: FrameType) -> Any:
         return given
     # `max_pool2d` and the like do their work in a function whose name has an underscore before it.
     names = (code.co_name, code.co_name.removeprefix("_"))
-    stands_in = any(given is deferring.f_globals.get(name) or given is getattr(Tensor, name, None) for name in names)
+    stands_in = any(given is deferring.f_globals.get(name) or _gives(vars(Tensor).get(name), given) for name in names)
     return _function_of(deferring) if stands_in else given
 
 
 def _built_in_method_behind(given: Any) -> Any:
     for name, member in vars(Tensor).copy().items():
-        if member is given or getattr(member, "__wrapped__", None) is given:  # a wire may lie on the wrapper
+        if _gives(member, given):
             return getattr(compat.TensorBase, name, given)
     return given
+
+
+def _gives(member: object, function: object) -> bool:
+    """Return whether a member of a class gives this function when it is looked up. A `partialmethod` makes one each time."""
+    if type(member) is partialmethod:
+        return any(value is member for value in getattr(function, "__dict__", {}).values())
+    return member is function or getattr(member, "__wrapped__", None) is function  # a wire may lie on the wrapper
 
 
 def _function_of(frame: FrameType) -> FunctionType:
