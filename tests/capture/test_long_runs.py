@@ -107,7 +107,7 @@ def check():
         train()
     print(bool(recording.report._explanation.run.notes.rests))
 
-threading.stack_size(1 << 19)
+threading.stack_size(832 << 10)
 threading.Thread(target=check).start()
 """
 
