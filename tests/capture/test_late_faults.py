@@ -172,9 +172,8 @@ def test_a_line_that_was_not_watched_is_marked_as_such_and_all_watches_it(early_
     assert "line as in an earlier iteration" not in str(with_all)
 
 
-@pytest.mark.parametrize("write", ["y += 1", "w.square(), y.add_(1)"])
-def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_rest, write):
-    source = f"""
+def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_rest):
+    source = """
         w = torch.ones(2, requires_grad=True)
         for step in range(90):
             if step % 3:
@@ -182,10 +181,29 @@ def test_two_lines_that_make_the_same_graph_are_not_taken_for_each_other(early_r
             else:
                 y = w.exp()
             if step == last:
-                {write}
+                y += 1
             y.sum().backward()
     """
     assert [recorded(source, namespace(last=last)).findings[0].saved.line for last in (80, 81)] == [4, 6]
+
+
+def test_two_such_lines_are_told_apart_when_a_new_line_wakes_the_recorder(early_rest):
+    source = """
+        net = nn.Linear(2, 1)
+        for step in range(200):
+            x = torch.ones(2)
+            if step % 10:
+                y = net(x)
+            else:
+                y = net(x)
+            loss = y.square().sum()
+            if step == last:
+                x.mul_(2)
+            loss.backward()
+    """
+    reports = [recorded(source, namespace(last=last)) for last in (191, 190)]
+    assert all("line as in an earlier iteration" in str(report) for report in reports)
+    assert [report.findings[0].saved.line for report in reports] == [5, 7]
 
 
 @pytest.mark.parametrize(
