@@ -106,14 +106,8 @@ def test_each_backward_is_named_as_the_loop_prints_it(request, seed, at_rest):
     ],
 )
 def test_an_iteration_is_counted_only_where_the_variables_do_not_tell_it(loop, last):
-    assert (
-        str(
-            names_of_backwards(
-                recorded(loop, prepared() | {"loads": pickle.loads, "saved": pickle.dumps(torch.nn.Linear(2, 2))})
-            )[-1]
-        )
-        == last
-    )
+    scope = prepared() | {"loads": pickle.loads, "saved": pickle.dumps(torch.nn.Linear(2, 2))}
+    assert str(names_of_backwards(recorded(loop, scope))[-1]) == last
 
 
 def test_the_card_the_data_and_the_explorer_agree():

@@ -47,8 +47,6 @@ class _WiredPlace:
     """A lookup in the source that passes a wire."""
 
     is_users: bool = False
-    is_told: bool = False
-    """Whether its wire has to tell of each lookup. That is so for the user's places, and for those with any mark below."""
     is_followed: bool = False
     begins_turn: bool = False
     copying_call: Function | None = None
@@ -60,6 +58,10 @@ class _WiredPlace:
     recent_detaches: int = 0
     counted_at: tuple[int, int] = (0, 0)
     """The numbers of the backwards and of the detaches when `recent_detaches` was last worked out."""
+
+    @property
+    def needs_no_telling(self) -> bool:
+        return not (self.is_users or self.is_followed or self.begins_turn or self.detaches)
 
 
 _NOT_COUNTED = 1 << 62
@@ -143,7 +145,7 @@ class Tripwires(RecorderPart):
             return
         if not place.is_followed:
             place.is_followed = True
-            self._have_told(place)
+            self.wires.plain.clear()
             if need is Need.SHARED_OPERANDS and location.forward:
                 place.copying_call = partial(self._call_copying_operands, location.forward)
             place.usual_detaches = _NOT_COUNTED if need is Need.DETACHED_STATE else 0
@@ -160,7 +162,7 @@ class Tripwires(RecorderPart):
         place = self._first_place((location,))
         if place and not place.detaches:
             place.detaches = True
-            self._have_told(place)
+            self.wires.plain.clear()
 
     def note_turn(self, loop: LiveLoop, location: Location, time: int) -> None:
         """Have the recorder look, also at rest, where a loop goes round. A generator may begin the forward pass earlier."""
@@ -178,11 +180,7 @@ class Tripwires(RecorderPart):
             self.wires.plain.clear()
         elif not place.begins_turn:
             place.begins_turn = True
-            self._have_told(place)
-
-    def _have_told(self, place: _WiredPlace) -> None:
-        place.is_told = True
-        self.wires.plain.clear()
+            self.wires.plain.clear()
 
     def _first_place(self, locations: tuple[Location, ...]) -> _WiredPlace | None:
         """Return the place of the first of these calls whose function was looked up through a wire."""
@@ -202,7 +200,7 @@ class Tripwires(RecorderPart):
             if place.is_users and key & 1:  # gradients are on
                 self._rounds.path.append(key)
             is_detached = place.usual_detaches and self._count_detaches(place) >= place.usual_detaches
-            if not place.is_told or self._unwired_turn is not None:
+            if place.needs_no_telling or self._unwired_turn is not None:
                 self._learn(place, key)
             if place.begins_turn and self._schedule.is_resting:
                 self._look(_getframe(2), key)
@@ -239,11 +237,11 @@ class Tripwires(RecorderPart):
 
     def _learn(self, place: _WiredPlace, key: int) -> None:
         if self._unwired_turn is not None and place is not _OUT_OF_SIGHT:
-            place.begins_turn = place.is_told = True
+            place.begins_turn = True
             if next_sequence_nr() > self._unwired_turn:  # at rest, those nodes would seem to be of the turn before
                 self._schedule.keep_watching()
             self._unwired_turn = None
-        if key in self._known and not place.is_told:
+        if key in self._known and place.needs_no_telling:
             self.wires.plain[key] = None
 
     def _meet(self, frame: FrameType, key: int) -> _WiredPlace:
@@ -253,8 +251,7 @@ class Tripwires(RecorderPart):
             function = self._position.stacks.function(frame)
             bytecode = function.bytecode
             place = self._places[bytecode.start_of(frame.f_lasti)].setdefault(
-                bytecode.instruction(frame.f_lasti),
-                _WiredPlace(is_users=function.origin.user, is_told=function.origin.user),
+                bytecode.instruction(frame.f_lasti), _WiredPlace(function.origin.user)
             )
             self.wake(key)
         if place is _OUT_OF_SIGHT or self._schedule.has_watched_round or not is_grad_enabled():

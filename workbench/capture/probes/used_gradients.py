@@ -6,7 +6,7 @@ gradient is looked at.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter, call
 from typing import NamedTuple, TypeGuard
@@ -77,10 +77,12 @@ class UsedGradientsProbe(Probe):
                 self._judge(used, weight, step.moment)
         weights = step.weights
         gradients = list(map(_GRADIENT, step.parameters))
+        memory_of: Callable[[Tensor], UntypedStorage | Tensor] = Tensor.untyped_storage  # this needs no call in Python
         if set(map(type, gradients)) != {Tensor} or not compat.have_memory(gradients):
+            memory_of = _memory_of
             weights = [weight for weight, each in zip(weights, gradients, strict=True) if _has_own_memory(each)]
             gradients = list(filter(_has_own_memory, gradients))
-        memories = list(map(weakref.ref, map(_memory_of, gradients)))
+        memories = list(map(weakref.ref, map(memory_of, gradients)))
         self._last_step = _Stepped(step.moment, weights, memories, list(map(compat.counted_version, gradients)))
 
     def after_plain_write(self, moment: Moment, call: str, storage: int) -> None:

@@ -91,6 +91,8 @@ class Glances(RecorderPart):
         self, run: RunningBackward, path: Iterable[int], first: int, edges_from: int, module_calls_from: int
     ) -> None:
         """Keep what a plain backward at rest has just logged, in two tables from these places on, unless that is known."""
+        if run.loss is None:  # as on a GPU, where `begin` would list each graph only to refuse it
+            return
         start = node_id(first)
         ids = run.graph.walk.ids
         if self._match or not all(node >= start or TEMPORARY_LEAVES < node < 0 for node in ids.values()):

@@ -1,6 +1,7 @@
 """Finds the backwards that read other values than had been saved for them."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from workbench.analysis.events import Event
 from workbench.findings.context import Context
@@ -20,20 +21,26 @@ def find(context: Context) -> Iterator[Changed]:
 
     groups = list(by_writing_line(context, "silent", writes_of))
     # NumPy's first write may be known only to lie between two lines. If it comes again, its own line is found.
-    with_line = [group for group in groups if group[0].changes[0].since == NONE and group[0].route == "numpy"]
-    explained = set().union(*map(saving_lines, with_line))
-    repeated = [group for group in groups if group[0].changes[0].since != NONE and saving_lines(group) <= explained]
-    for conflicts in groups:
-        if conflicts in repeated:
-            continue
+    explained = set().union(*map(saving_lines, filter(_has_numpys_line, groups)))
+
+    def is_explained_by_a_repeat(conflicts: list[Conflict]) -> bool:
+        return conflicts[0].changes[0].since != NONE and saving_lines(conflicts) <= explained
+
+    unplaced = [(group[0].backward, saving_lines(group)) for group in filter(is_explained_by_a_repeat, groups)]
+    for conflicts in filterfalse(is_explained_by_a_repeat, groups):
         first_backward = conflicts[0].backward
         finding = changed(context, conflicts, first_backward, writes_of)
         wrong = [node for conflict in conflicts if conflict.backward == first_backward for node in conflict.needed_by]
         finding.affected = context.run.edges.weights_below(wrong)
-        earlier = [group[0].backward for group in repeated if saving_lines(group) & saving_lines(conflicts)]
-        if conflicts in with_line and min(earlier, default=first_backward) < first_backward:
-            finding.first_harm = min(earlier)
+        if _has_numpys_line(conflicts):
+            lines = saving_lines(conflicts)
+            earlier = [time for time, its_lines in unplaced if time < first_backward and its_lines & lines]
+            finding.first_harm = min(earlier, default=0)
         yield finding
+
+
+def _has_numpys_line(conflicts: list[Conflict]) -> bool:
+    return conflicts[0].changes[0].since == NONE and conflicts[0].route == "numpy"
 
 
 def _as_event(trace: Trace, change: Change) -> Event:
